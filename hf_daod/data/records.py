@@ -1,14 +1,16 @@
 """What every reader yields. Boxes here are corners in pixels of the image as a viewer shows it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
 
 Cursor = Any  # A place in an endless stream, made of plain JSON values.
+EVERY_CLASS = -1  # The label of a crowd region that holds for all classes, as KITTI's DontCare does.
 
 
 @dataclass(frozen=True)
@@ -16,7 +18,7 @@ class Annotations:
     """The objects of one image."""
 
     boxes: np.ndarray  # (n, 4) float64: x1, y1, x2, y2; width is x2 - x1
-    labels: np.ndarray  # (n,) int64, into the dataset's classes
+    labels: np.ndarray  # (n,) int64, into the dataset's classes; a crowd region may have EVERY_CLASS
     crowd: np.ndarray  # (n,) bool: never trained on, and a region to ignore in scoring
     difficult: np.ndarray  # (n,) bool: trained on, and neither a hit nor a miss in scoring
     areas: np.ndarray  # (n,) float64, square pixels: the file's own where it has one
@@ -49,6 +51,12 @@ class Dataset(ABC):
     classes: tuple[str, ...]  # empty without labels
     category_ids: tuple[int | str, ...]  # the file's own id of each class, or else its position from 1
     size: int | None  # images; None for a stream of unknown length
+    splits: Mapping[str, int | None] = MappingProxyType({})  # images of each split that was read, where it has splits
+    problems: Mapping[str, int] = MappingProxyType({})  # how often each flaw was met; a stream counts as it is read
+
+    def missing_images(self) -> list[Path]:
+        """The image files that the data lists and that don't exist. A stream can't tell beforehand."""
+        return []
 
     @abstractmethod
     def __iter__(self) -> Iterator[Record]:

@@ -1,0 +1,121 @@
+"""Match a dataset's classes with a detector's, by name."""
+
+import logging
+import unicodedata
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from itertools import count
+from pathlib import Path
+from types import MappingProxyType
+
+import numpy as np
+
+from hf_daod.data.records import EVERY_CLASS, Annotations, Cursor, Dataset, Record
+from hf_daod.errors import UserError
+
+logger = logging.getLogger(__name__)
+
+ClassMap = Mapping[str, str | None]
+NO_MAP: ClassMap = MappingProxyType({})
+NO_CLASS = -2  # in a table of new labels: the class is dropped
+
+
+def class_key(name: str) -> str:
+    """The form in which names are compared: letter case doesn't count, and `_` is a space."""
+    return " ".join(unicodedata.normalize("NFKC", name).casefold().replace("_", " ").split())
+
+
+def distinct_names(names: Iterable[str]) -> tuple[str, ...]:
+    """The first spelling of each class, in order."""
+    spellings: dict[str, str] = {}
+    for name in names:
+        spellings.setdefault(class_key(name), name)
+    return tuple(spellings.values())
+
+
+def new_labels(old: Iterable[str | None], names: Sequence[str]) -> np.ndarray:
+    """For each old class its place in `names`, or NO_CLASS. Indexed with EVERY_CLASS, the table gives that back."""
+    places = {class_key(name): place for place, name in reversed(list(enumerate(names)))}
+    labels = [NO_CLASS if name is None else places.get(class_key(name), NO_CLASS) for name in old]
+    return np.array([*labels, EVERY_CLASS], np.int64)
+
+
+def assign_ids(own: Sequence[int | str | None], reserved: Iterable[int | str] = ()) -> tuple[int | str, ...]:
+    """The given category ids, with a new number in place of each None or repeat. None of those is in `reserved`."""
+    taken = {str(id_) for id_ in (*own, *reserved)}
+    fresh = (number for number in count(1) if str(number) not in taken)
+    ids: dict[str, int | str] = {}
+    for id_ in own:
+        chosen = next(fresh) if id_ is None or str(id_) in ids else id_
+        ids[str(chosen)] = chosen
+    return tuple(ids.values())
+
+
+def mapped_names(dataset: Dataset, class_map: ClassMap = NO_MAP) -> tuple[str, ...]:
+    """The classes that a new detector gets from this data."""
+    names = distinct_names(name for name in _renamed(dataset.classes, class_map) if name is not None)
+    if dataset.classes and not names:
+        raise UserError(f"--class_map drops every class of {dataset.name}: {', '.join(dataset.classes)}. Keep one.")
+    return names
+
+
+def match_classes(dataset: Dataset, names: Sequence[str], class_map: ClassMap = NO_MAP) -> Dataset:
+    """A view of the data whose classes are `names`. The map renames, merges and drops (None) the data's classes."""
+    renamed = _renamed(dataset.classes, class_map)
+    labels = new_labels(renamed, names)
+    if not (labels >= 0).any():
+        raise UserError(
+            f"{dataset.name} and the detector share no class. The data has: {', '.join(dataset.classes) or 'none'}. "
+            f"The detector has: {', '.join(names)}. Rename the data's classes with --class_map."
+        )
+    unmatched = [name for name, label in zip(renamed, labels[:-1], strict=True) if name and label == NO_CLASS]
+    if unmatched:
+        logger.warning(
+            "%s: leaving out the classes that the detector lacks: %s. --class_map can rename them.",
+            dataset.name,
+            ", ".join(distinct_names(unmatched)),
+        )
+    return MatchedDataset(dataset, tuple(names), labels)
+
+
+def _renamed(classes: Sequence[str], class_map: ClassMap) -> list[str | None]:
+    by_key: dict[str, str | None] = {}
+    for old, new in class_map.items():
+        if by_key.setdefault(class_key(old), new) != new:
+            raise UserError(f"--class_map maps '{old}' twice, since letter case doesn't count. Keep one.")
+    return [by_key.get(class_key(name), name) for name in classes]
+
+
+class MatchedDataset(Dataset):
+    """Another dataset with its labels renumbered by a table from `new_labels`."""
+
+    def __init__(self, original: Dataset, classes: tuple[str, ...], labels: np.ndarray) -> None:
+        self.original, self.labels, self.classes = original, labels, classes
+        self.name, self.format, self.size = original.name, original.format, original.size
+        self.splits, self.problems = original.splits, original.problems
+        own: list[int | str | None] = [None] * len(classes)
+        for name, id_, label in zip(original.classes, original.category_ids, labels[:-1], strict=True):
+            # Of merged classes, the one that kept its name gives the id.
+            if label != NO_CLASS and (own[label] is None or class_key(name) == class_key(classes[label])):
+                own[label] = id_
+        self.category_ids = assign_ids(own, reserved=original.category_ids)
+
+    def __iter__(self) -> Iterator[Record]:
+        return map(self._relabelled, self.original)
+
+    def endless(
+        self, seed: int, cursor: Cursor = None, shard: tuple[int, int] = (0, 1)
+    ) -> Iterator[tuple[Record, Cursor]]:
+        for record, after in self.original.endless(seed, cursor, shard):
+            yield self._relabelled(record), after
+
+    def missing_images(self) -> list[Path]:
+        return self.original.missing_images()
+
+    def _relabelled(self, record: Record) -> Record:
+        if record.annotations is None:
+            return record
+        objects = replace(record.annotations, labels=self.labels[record.annotations.labels])
+        keep = objects.labels != NO_CLASS
+        kept = Annotations(**{field: values[keep] for field, values in vars(objects).items()})
+        return replace(record, annotations=kept)
