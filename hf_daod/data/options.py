@@ -32,3 +32,5 @@ class DataOptions:
     """The objects' field that holds the classes."""
     box_format: Literal["xywh", "xyxy", "relative_xywh", "relative_xyxy", "relative_cxcywh"] | None = None
     """The boxes' convention in a Hub or parquet dataset, where the values don't tell."""
+    class_names: tuple[str, ...] | None = None
+    """A streamed dataset's classes in the order of their numbers from 0, where it doesn't declare them."""
