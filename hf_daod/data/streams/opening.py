@@ -1,30 +1,61 @@
 """Recognise and open the data that is streamed: Hub datasets, parquet, archives and FiftyOne's layout."""
 
-import os
 from pathlib import Path
-from typing import Literal
 
+from hf_daod.data.images import is_image_name
 from hf_daod.data.options import DataOptions
 from hf_daod.data.records import Dataset
-
-CONTAINERS = (".parquet", ".tar", ".zip")
+from hf_daod.data.splits import Purpose
+from hf_daod.data.streams.paths import FIFTYONE_INDEX, MOST_PREVIEWS, container_format, is_label_file, walk
 
 
 def handles(location: str | Path) -> bool:
     """Whether `open_stream` is the reader of this file, folder or Hub address."""
-    if str(location).startswith("hf:/"):
+    if _hub_address(location):
         return True
     path = Path(location)
     if not path.is_dir():
-        return path.is_file() and path.suffix.lower() in CONTAINERS
-    if (path / "samples.json").is_file() and (path / "data").is_dir():
-        return True
-    suffixes = {Path(name).suffix.lower() for _, _, names in os.walk(path) for name in names}
-    return bool(suffixes & set(CONTAINERS)) and not suffixes & {".jpg", ".jpeg", ".png", ".webp"}
+        return path.is_file() and (container_format(path.name) is not None or path.name == FIFTYONE_INDEX)
+    return ((path / FIFTYONE_INDEX).is_file() and (path / "data").is_dir()) or _holds_containers(path)
 
 
-def open_stream(
-    location: str | Path, options: DataOptions, *, purpose: Literal["train", "val"], labels: bool
-) -> Dataset:
-    """Open one split without downloading it."""
-    raise NotImplementedError
+def open_stream(location: str | Path, options: DataOptions, *, purpose: Purpose, labels: bool) -> Dataset:
+    """Open one split without downloading it. With `labels=False`, its annotations aren't read."""
+    # These import datasets and pyarrow, a second that local folders needn't pay.
+    from hf_daod.data.streams.layouts import open_layout
+    from hf_daod.data.streams.stores import HubStore, LocalStore
+    from hf_daod.data.streams.stream import Stream
+
+    def at(revision: str | None) -> Stream:
+        address = _hub_address(location)
+        store = HubStore(address, revision) if address else LocalStore(Path(location))
+        return Stream(open_layout(store, options, purpose, labels), options, reopen=at)
+
+    return at(options.revision)
+
+
+def _hub_address(location: str | Path) -> str | None:
+    text = str(location)
+    # A `Path` has lost one of the two slashes.
+    return "hf://" + text.removeprefix("hf:").lstrip("/") if text.startswith("hf:/") else None
+
+
+def _holds_containers(folder: Path) -> bool:
+    """False for a folder of images or labels with a stray archive, such as the one that it was unpacked from."""
+    images, tables, archives, label_files = [], [], False, False
+    for path in walk(folder):
+        if is_image_name(path):
+            images.append(path)
+            if len(images) > MOST_PREVIEWS:
+                return False
+        elif container_format(path) == "parquet":
+            tables.append(path)
+        archives |= container_format(path) is not None
+        label_files |= is_label_file(path)
+
+    def size(paths: list[str]) -> int:
+        return sum((folder / path).lstat().st_size for path in paths)
+
+    if tables and not (images and label_files):
+        return size(tables) >= size(images)
+    return archives and not images and not label_files

@@ -1,0 +1,74 @@
+"""Recognise the layout of a store's files, and open the wanted split of it."""
+
+from collections.abc import Sequence
+
+from hf_daod.data.images import is_image_name
+from hf_daod.data.options import DataOptions
+from hf_daod.data.splits import Purpose
+from hf_daod.data.streams.catalog import Splits, chosen_splits, splits_by_folder, splits_by_name, subset_files
+from hf_daod.data.streams.listings import FiftyOne, ImageFolder
+from hf_daod.data.streams.parquet import Parquet
+from hf_daod.data.streams.paths import FIFTYONE_INDEX, MOST_PREVIEWS, container_format
+from hf_daod.data.streams.rows import Layout
+from hf_daod.data.streams.stores import Store
+from hf_daod.data.streams.webdataset import WebDataset
+from hf_daod.data.streams.zips import ZipStore
+from hf_daod.errors import UserError
+
+_IMAGES = "imagefolder"
+
+
+def open_layout(store: Store, options: DataOptions, purpose: Purpose, labels: bool) -> Layout:
+    if FIFTYONE_INDEX in store.sizes and options.format in (None, FiftyOne.format):
+        return FiftyOne(store, options, purpose, labels)
+    files, declared = subset_files(store, options.subset)
+    format = _format_of(files, options.format, store.location)
+    files = [path for path in files if _format_of_file(path) == format]
+    splits = {name: kept for name, paths in declared.items() if (kept := sorted(set(paths).intersection(files)))}
+    splits = splits or (splits_by_folder if format == _IMAGES else splits_by_name)(files)
+    if format == "zip":
+        return _open_zips(store, files, splits, options, purpose, labels)
+    chosen = chosen_splits(splits, files, options, purpose, store.location)
+    if format == _IMAGES:
+        return ImageFolder(store, chosen, options, labels, format)
+    return (Parquet if format == Parquet.format else WebDataset)(store, chosen, options, labels)
+
+
+def _format_of_file(path: str) -> str | None:
+    return _IMAGES if is_image_name(path) else container_format(path)
+
+
+def _format_of(files: Sequence[str], wanted: str | None, location: str) -> str:
+    formats = [format for path in files if (format := _format_of_file(path))]
+    found = sorted(set(formats))
+    if not found:
+        raise UserError(
+            f"{location} holds nothing that can be streamed: parquet files, zip or uncompressed tar archives, images, "
+            f"or FiftyOne's {FIFTYONE_INDEX}. Download and unpack it, and give the folder."
+        )
+    if wanted is None and len(found) > 1 and 0 < formats.count(_IMAGES) <= MOST_PREVIEWS:
+        found.remove(_IMAGES)
+    if wanted in found or (wanted is None and len(found) == 1):
+        return wanted or found[0]
+    problem = f"is not in the format '{wanted}'" if wanted else "fits several formats"
+    raise UserError(f"{location} {problem}. Set --format to one of: {', '.join(found)}.")
+
+
+def _open_zips(
+    store: Store, archives: list[str], splits: Splits, options: DataOptions, purpose: Purpose, labels: bool
+) -> Layout:
+    """Where the archives' names don't part them into splits, the folders inside may."""
+    parted = len(set(map(tuple, splits.values()))) > 1
+    if parted:
+        splits = chosen_splits(splits, archives, options, purpose, store.location)
+    prefixed = len(archives) > 1
+    opened = sorted({path for paths in splits.values() for path in paths}) if parted else archives
+    members = ZipStore(store, opened, prefixed)
+    images = list(filter(is_image_name, members.sizes))
+    by_archive = {
+        name: [image for image in images if not prefixed or image.startswith(tuple(f"{path}/" for path in paths))]
+        for name, paths in splits.items()
+    }
+    if not parted:
+        by_archive = chosen_splits(splits_by_folder(images) or by_archive, images, options, purpose, store.location)
+    return ImageFolder(members, by_archive, options, labels, "zip")

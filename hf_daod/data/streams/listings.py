@@ -1,0 +1,153 @@
+"""Layouts whose index is read whole, and whose images are files fetched one by one: FiftyOne's, and image folders."""
+
+import codecs
+import logging
+import posixpath
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import PurePosixPath
+from typing import Any
+
+import msgspec
+
+from hf_daod.data.options import DataOptions
+from hf_daod.data.splits import Purpose, split_role
+from hf_daod.data.streams.catalog import chosen_splits
+from hf_daod.data.streams.objects import read_objects
+from hf_daod.data.streams.paths import FIFTYONE_INDEX, is_label_file
+from hf_daod.data.streams.rows import Key, Layout, Place, Row, own_id, stated_size
+from hf_daod.data.streams.stores import Store
+from hf_daod.errors import UserError
+
+logger = logging.getLogger(__name__)
+
+_FOLDER_INDEX = "metadata.jsonl"
+
+
+class Listing(Layout):
+    """One block, so that a pass is shuffled as a whole."""
+
+    parts = 1
+
+    def __init__(self, store: Store, splits: Mapping[str, Sequence[str]], options: DataOptions) -> None:
+        super().__init__(store, splits, options)
+        self._rows: list[Row] = []
+        self._category_names: set[str] = set()
+
+    def blocks(
+        self, part: int, shuffle: Key | None = None, start: Place | None = None
+    ) -> Iterator[tuple[Place, list[Row]]]:
+        yield [0], self._rows
+
+    def category_names(self) -> set[str]:
+        return self._category_names
+
+    def counts(self) -> Mapping[str, int]:
+        return dict.fromkeys((row.name for row in self._rows), 1)
+
+    def _add(self, row: Row, attributes: Mapping[str, Any]) -> None:
+        self._category_names.update(row.objects.classes if row.objects else ())
+        if self.filter.keeps(attributes):
+            self._rows.append(row)
+
+
+class ImageFolder(Listing):
+    """Images, with attributes and objects where a `metadata.jsonl` above them lists them by `file_name`."""
+
+    def __init__(
+        self, store: Store, splits: Mapping[str, Sequence[str]], options: DataOptions, labels: bool, format: str
+    ) -> None:
+        super().__init__(store, splits, options)
+        self.format = format
+        indexes = {str(folder / _FOLDER_INDEX) for path in self.files for folder in PurePosixPath(path).parents}
+        listed = dict(entry for index in sorted(indexes & store.sizes.keys()) for entry in self._entries(index))
+        self.labelled = labels and self.has_objects(sorted({name for fields in listed.values() for name in fields}))
+        for path in self.files:
+            if listed and path not in listed:
+                continue
+            fields = listed.get(path, {})
+            objects = (
+                read_objects(fields.get(options.objects_column), options, None, store.where(path))
+                if self.labelled
+                else None
+            )
+            self._add(Row(path, store.image(path), own_id(fields), objects, stated_size(fields)), fields)
+        if listed and (unlisted := len(set(self.files) - listed.keys())):
+            logger.warning("%s: leaving out %d images that no %s lists.", store.location, unlisted, _FOLDER_INDEX)
+        if labels and not self.labelled and (ignored := next(filter(is_label_file, store.sizes), None)):
+            logger.warning("A stream can't use labels such as %s: download and unpack the data.", store.where(ignored))
+
+    def _entries(self, index: str) -> Iterator[tuple[str, dict[str, Any]]]:
+        for number, line in enumerate(self.store.read(index).splitlines(), 1):
+            if line.strip():
+                where = f"{self.store.where(index)}, line {number}"
+                fields = _parse(line, dict[str, Any], where)
+                yield _listed_file(self.store, posixpath.dirname(index), fields.get("file_name"), where), fields
+
+
+class _Samples(msgspec.Struct):
+    samples: list[msgspec.Raw]  # parsed one by one: as Python objects, they take ten times the file's size
+
+
+class _Head(msgspec.Struct):
+    filepath: str
+    tags: list[str] | None = None
+
+
+class FiftyOne(Listing):
+    """`samples.json` beside `data/`. Tags such as `train` and `validation` are the splits."""
+
+    format = "fiftyone"
+    box_format = "relative_xywh"
+
+    def __init__(self, store: Store, options: DataOptions, purpose: Purpose, labels: bool) -> None:
+        where = store.where(FIFTYONE_INDEX)
+        samples, tagged = {}, dict[str, list[str]]()
+        for sample in _parse(store.read(FIFTYONE_INDEX), _Samples, where).samples:
+            head = _parse(sample, _Head, where)
+            samples[path := _listed_file(store, "", head.filepath, where)] = sample
+            for tag in filter(split_role, head.tags or ()):
+                tagged.setdefault(tag, []).append(path)
+        super().__init__(store, chosen_splits(tagged, list(samples), options, purpose, store.location), options)
+
+        def fields_of(path: str) -> dict[str, Any]:
+            return _parse(samples[path], dict[str, Any], where)
+
+        column = self._detections_column(map(fields_of, self.files)) if labels else None
+        self.labelled = column is not None
+        names = replace(options, box_column="bounding_box", category_column="label")
+        for path in self.files:
+            fields = fields_of(path)
+            detections = (fields.get(column or "") or {}).get("detections")
+            objects = read_objects(detections, names, None, f"{path} in {where}") if column else None
+            self._add(Row(path, store.image(path), None, objects, stated_size(fields.get("metadata") or {})), fields)
+
+    def _detections_column(self, samples: Iterator[dict[str, Any]]) -> str | None:
+        found = {
+            name
+            for fields in samples
+            for name, value in fields.items()
+            if isinstance(value, dict) and "detections" in value
+        }
+        if self.has_objects(sorted(found)):
+            return self.options.objects_column
+        if len(found) > 1:
+            raise UserError(
+                f"{self.store.location} has several sets of boxes. "
+                f"Set `objects_column` to one of: {', '.join(sorted(found))}."
+            )
+        return next(iter(found), None)
+
+
+def _parse(text: bytes | msgspec.Raw, shape: Any, where: str) -> Any:
+    try:
+        return msgspec.json.decode(bytes(text).removeprefix(codecs.BOM_UTF8), type=shape)
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise UserError(f"{where} is malformed: {error}. Mend it.") from error
+
+
+def _listed_file(store: Store, folder: str, name: Any, where: str) -> str:
+    path = posixpath.normpath(posixpath.join(folder, str(name).replace("\\", "/")))
+    if path not in store.sizes:
+        raise UserError(f"{where} lists the image {name}, which the dataset doesn't hold. Add it, or remove the entry.")
+    return path

@@ -1,0 +1,128 @@
+"""What all streamed layouts share: rows, read a block at a time, and the filter on their attributes."""
+
+import zlib
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from hf_daod.data.filters import parse_filter, same_value
+from hf_daod.data.options import DataOptions
+from hf_daod.data.streams.objects import Objects
+from hf_daod.data.streams.stores import Store
+from hf_daod.errors import UserError
+
+# A block is read and shuffled whole. Cursors count in blocks, so a change to these breaks resuming.
+BLOCK_BYTES = 16 << 20
+BLOCK_ROWS = 1000
+LANES = 4  # blocks that a stream draws from in turn
+BUFFER_BYTES = 4 << 20  # read at a time from a file
+
+Place = list[int]  # where a block starts in its part
+Key = Sequence[int]  # seeds one shuffle
+
+_MOST_VALUES_SHOWN = 12
+
+
+@dataclass(frozen=True, slots=True)
+class Row:
+    """One image as its file describes it."""
+
+    name: str
+    image: Path | bytes | Callable[[], bytes]
+    id: int | str | None = None
+    objects: Objects | None = None
+    size: tuple[int, int] | None = None  # width and height, where the file states them
+
+
+class Layout(ABC):
+    """One split in one file format: parts that can be read independently, each a series of blocks."""
+
+    format: str
+    parts: int
+    labelled = False
+    box_format: str | None = None  # where the format fixes it
+    declared_classes: tuple[str, ...] | None = None  # numbered from 0
+
+    def __init__(self, store: Store, splits: Mapping[str, Sequence[str]], options: DataOptions) -> None:
+        """`splits` holds the files of each split to read, or all files under ""."""
+        self.store, self.splits, self.options = store, splits, options
+        self.files = list(dict.fromkeys(path for paths in splits.values() for path in paths))
+        self.filter = RowFilter(options.filter)
+
+    @abstractmethod
+    def blocks(
+        self, part: int, shuffle: Key | None = None, start: Place | None = None
+    ) -> Iterator[tuple[Place, list[Row]]]:
+        """The rows that pass the filter, from `start` on. `shuffle` may reorder the blocks, never a block's rows."""
+
+    @abstractmethod
+    def category_names(self) -> set[str]:
+        """Every class that occurs, whatever the filter."""
+
+    def counts(self) -> Mapping[str, int] | None:
+        """The rows that pass the filter in each file, if that is cheap to know."""
+        return None
+
+    def rows(self) -> Iterator[Row]:
+        return (row for part in range(self.parts) for _, block in self.blocks(part) for row in block)
+
+    def version(self) -> str:
+        """The commit, or on disk a checksum of the files' names and sizes."""
+        return (
+            self.store.commit
+            or f"{zlib.crc32(ascii([(path, self.store.sizes[path]) for path in self.files]).encode()):08x}"
+        )
+
+    def has_objects(self, columns: Sequence[str]) -> bool:
+        """Data may lack the default column of objects, but not one that the user named."""
+        column = self.options.objects_column
+        if column not in columns and column != DataOptions.objects_column:
+            raise UserError(
+                f"{self.store.location} has no '{column}'. Set `objects_column` to one of: {', '.join(columns)}."
+            )
+        return column in columns
+
+
+class RowFilter:
+    """`options.filter`, which remembers what it saw for the case that nothing passes."""
+
+    def __init__(self, text: str | None) -> None:
+        self._text = text
+        self.conditions = parse_filter(text)
+        self._seen: dict[str, set[str]] = {name: set() for name in self.conditions}
+
+    def keeps(self, row: Mapping[str, Any]) -> bool:
+        kept = True
+        for name, wanted in self.conditions.items():
+            value = _attribute(row, name)
+            if value is not None and len(self._seen[name]) < _MOST_VALUES_SHOWN:
+                self._seen[name].add(str(value))
+            kept &= value is not None and same_value(value, wanted)
+        return kept
+
+    def nothing_kept(self, location: str) -> UserError:
+        if not self.conditions:
+            return UserError(f"{location} holds no images in this split. Choose another with --split.")
+        found = "; ".join(
+            f"{name} has values such as {', '.join(sorted(values))}" if values else f"no image has a {name}"
+            for name, values in self._seen.items()
+        )
+        return UserError(f"--filter '{self._text}' keeps no image of {location}: {found}. Change the filter.")
+
+
+def _attribute(row: Mapping[str, Any], name: str) -> Any:
+    """A field of the row or of a record in it, such as `attributes`. FiftyOne wraps values in {"label": ...}."""
+    holder = next((fields for fields in (row, *row.values()) if isinstance(fields, Mapping) and name in fields), {})
+    value = holder.get(name)
+    return value.get("label") if isinstance(value, Mapping) else value
+
+
+def own_id(row: Mapping[str, Any]) -> int | str | None:
+    return value if isinstance(value := row.get("image_id"), int | str) else None
+
+
+def stated_size(fields: Mapping[str, Any]) -> tuple[int, int] | None:
+    width, height = fields.get("width"), fields.get("height")
+    return (width, height) if isinstance(width, int) and isinstance(height, int) and min(width, height) > 0 else None

@@ -1,0 +1,130 @@
+"""A layout as a `Dataset`: its classes, its boxes in pixels, and cursors that hold on to one revision."""
+
+import logging
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import replace
+from itertools import islice
+
+import numpy as np
+
+from hf_daod.data.cleaning import clean_annotations, log_problems
+from hf_daod.data.images import UnreadableImage, image_size
+from hf_daod.data.options import DataOptions
+from hf_daod.data.records import Cursor, Dataset, Record
+from hf_daod.data.streams.objects import infer_box_format, to_corners
+from hf_daod.data.streams.rows import Layout, Row
+from hf_daod.data.streams.shuffling import endless_rows
+from hf_daod.errors import UserError
+
+logger = logging.getLogger(__name__)
+
+# The boxes' convention is judged on the first images with boxes among the first rows.
+_IMAGES_JUDGED, _ROWS_SEARCHED = 64, 2000
+
+
+class Stream(Dataset):
+    """`reopen` gives the same data at another commit."""
+
+    def __init__(self, layout: Layout, options: DataOptions, reopen: Callable[[str], "Stream"]) -> None:
+        self._layout, self._reopen, self._location = layout, reopen, layout.store.location
+        self.name, self.format, self.revision = layout.store.name, layout.format, layout.version()
+        self.problems: Counter[str] = Counter()
+        self._problems_logged = False
+        if not layout.files or next(layout.rows(), None) is None:
+            raise layout.filter.nothing_kept(self._location)
+
+        counts = layout.counts()
+        self.size = None if counts is None else sum(counts.values())
+        self.splits = {
+            split: None if counts is None else sum(counts.get(path, 0) for path in paths)
+            for split, paths in layout.splits.items()
+            if split
+        }
+
+        self.classes, self.category_ids = (), ()
+        if layout.labelled:
+            numbered = options.class_names or layout.declared_classes
+            self.classes = tuple(numbered or sorted(layout.category_names()))
+            self.category_ids = tuple(index + (not numbered) for index in range(len(self.classes)))
+            self._labels = {name: label for label, name in enumerate(self.classes)}
+            self._box_format = layout.box_format or options.box_format or self._infer_box_format()
+
+    def __iter__(self) -> Iterator[Record]:
+        self.problems.clear()
+        for position, row in enumerate(self._layout.rows(), 1):
+            yield self._record(row, position, self.problems)
+        self._log_problems()
+
+    def endless(
+        self, seed: int, cursor: Cursor = None, shard: tuple[int, int] = (0, 1)
+    ) -> Iterator[tuple[Record, Cursor]]:
+        """A row's position in the data is unknown here, so a record without an id of its own has its name as id."""
+        if cursor and cursor["shard"] != list(shard):
+            raise UserError(
+                f"This run read {self._location} as shard {cursor['shard'][0]} of {cursor['shard'][1]}. "
+                "Resume it with the same number of processes, and --separate_shards as it was."
+            )
+        if cursor and cursor["revision"] != self.revision:
+            yield from self._as_it_was(cursor["revision"]).endless(seed, cursor, shard)
+        self.problems.clear()
+        for row, position in endless_rows(self._layout, seed, shard, cursor):
+            if position["pass"]:
+                self._log_problems()
+            record = self._record(row, row.name, Counter() if position["pass"] else self.problems)
+            yield record, {"revision": self.revision, "shard": list(shard), **position}
+
+    def _as_it_was(self, revision: str) -> "Stream":
+        if self._layout.store.commit is None:
+            raise UserError(
+                f"The files of {self._location} changed since this run began. Restore them, or start a new run."
+            )
+        earlier = self._reopen(revision)
+        if earlier.classes != self.classes:
+            raise UserError(
+                f"The classes of {self._location} changed since this run began. Set `revision` to {revision}."
+            )
+        logger.info("%s has changed; reading on at this run's commit, %s.", self._location, revision)
+        earlier.problems = self.problems
+        return earlier
+
+    def _log_problems(self) -> None:
+        if not self._problems_logged:
+            log_problems(self.name, self.problems)
+        self._problems_logged = True
+
+    def _infer_box_format(self) -> str:
+        rows = islice(self._layout.rows(), _ROWS_SEARCHED)
+        boxed = ((row.objects.boxes, row) for row in rows if row.objects and row.objects.classes)
+        samples = [(boxes, size) for boxes, row in islice(boxed, _IMAGES_JUDGED) if (size := _size(row, fetch=True))]
+        box_format = infer_box_format(samples, self._location)
+        logger.info("The boxes of %s are %s, by their values.", self._location, box_format)
+        return box_format
+
+    def _record(self, row: Row, default_id: int | str, problems: Counter[str]) -> Record:
+        record = Record(row.name, default_id if row.id is None else row.id, row.image, None)
+        if (objects := row.objects) is None:
+            return record
+        if unknown := sorted(set(objects.classes) - self._labels.keys()):
+            raise UserError(
+                f"{row.name} in {self._location} has the class '{unknown[0]}', which is not among "
+                f"{', '.join(self.classes)}. List all classes in `class_names`."
+            )
+        relative = self._box_format.startswith("relative")
+        size = _size(row, fetch=relative) if objects.classes else None
+        # Only an unreadable image leaves relative boxes without a size, and whoever decodes it will report it.
+        corners = to_corners(objects.boxes, self._box_format, size or (1, 1))
+        labels = np.array([self._labels[name] for name in objects.classes], np.int64)
+        areas = None if relative else objects.areas  # beside relative boxes, an area could be in either unit
+        return replace(
+            record, annotations=clean_annotations(corners, labels, size, problems, objects.crowd, areas=areas)
+        )
+
+
+def _size(row: Row, fetch: bool) -> tuple[int, int] | None:
+    """Width and height. The header decides where it is at hand, since only it tells of an EXIF rotation."""
+    if not callable(row.image) or (fetch and row.size is None):
+        with suppress(UnreadableImage):
+            return image_size(Record(row.name, 0, row.image, None))
+    return row.size
