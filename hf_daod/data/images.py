@@ -81,6 +81,14 @@ def read_header(source: str | Path | bytes, name: str) -> Header:
     return Header(width, height, orientation)
 
 
+def read_values(path: str) -> np.ndarray:
+    """(height, width): the numbers that a mask stores."""
+    with _opened(path, path) as image:
+        if len(image.getbands()) > 1:
+            raise ValueError("a mask has one channel, and this is in colour")
+        return np.asarray(image)
+
+
 def _content(record: Record) -> Path | bytes:
     return record.image() if callable(record.image) else record.image
 

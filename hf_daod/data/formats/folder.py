@@ -1,0 +1,61 @@
+"""Images without labels: a folder, nested or not, or one file."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Iterable
+from functools import partial
+
+from hf_daod.data.images import is_image_name
+from hf_daod.data.listing import NO_SPLIT, Listing, Readers
+from hf_daod.data.options import DataOptions
+from hf_daod.data.splits import split_of_folders
+from hf_daod.data.tree import Tree
+
+logger = logging.getLogger(__name__)
+
+# Downloads that hold the same scenes again, or masks, each beside the folder of the images proper.
+_BESIDE = {
+    "10k": "100k",
+    "leftImg8bit_foggyDBF": "leftImg8bit_foggy",
+    "image_3": "image_2",
+    "SegmentationClass": "JPEGImages",
+    "SegmentationObject": "JPEGImages",
+}
+
+
+def find(tree: Tree, options: DataOptions) -> Readers:
+    """Folders named like splits are splits."""
+    if tree.is_file:
+        groups = {NO_SPLIT: tree.files} if is_image_name(tree.location.name) else {}
+    else:
+        groups = group_by_split(main_images(tree), tree)
+    return {split: partial(_read, paths) for split, paths in groups.items()}
+
+
+def _read(paths: list[str], labels: bool) -> Listing:
+    return Listing(paths)
+
+
+def main_images(tree: Tree) -> list[str]:
+    """The tree's images without the by-products of well-known datasets."""
+    folders = {path.rpartition("/")[0] for path in tree.images}
+    names = {folder: set(tree.folders_of(f"{folder}/")) for folder in folders}
+    present = set().union(*names.values())
+    unwanted = {extra for extra, main in _BESIDE.items() if main in present}
+    return [path for path in tree.images if not names[path.rpartition("/")[0]] & unwanted]
+
+
+def group_by_split(paths: Iterable[str], tree: Tree) -> dict[str, list[str]]:
+    """Files by the split that their folders name. One such folder among others (`car`, `train`) makes no split."""
+    paths = list(paths)
+    split_of = {
+        folder: split_of_folders(tree.folders_of(f"{folder}/")) for folder in {p.rpartition("/")[0] for p in paths}
+    }
+    groups = defaultdict(list)
+    for path in paths:
+        groups[split_of[path.rpartition("/")[0]]].append(path)
+    if NO_SPLIT in groups and len(groups) <= 2:
+        return {NO_SPLIT: paths}
+    if strays := groups.pop(NO_SPLIT, None):
+        logger.warning("Leaving out %d files that lie in no split's folder, such as %s.", len(strays), strays[0])
+    return dict(groups)

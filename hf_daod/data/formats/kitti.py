@@ -1,0 +1,45 @@
+"""KITTI's object labels: a text file for each image, with 15 values for each object."""
+
+import re
+
+from hf_daod.data.formats.folder import main_images
+from hf_daod.data.formats.pairing import pair_files, paired_readers
+from hf_daod.data.label_files import parse_numbers, read_head, read_lines
+from hf_daod.data.listing import Listing, ObjectCollector, Readers
+from hf_daod.data.options import DataOptions
+from hf_daod.data.tree import Tree
+from hf_daod.errors import UserError
+
+DONT_CARE = "DontCare"
+_ROW = re.compile(rb"[^\s\d#]\S*([ \t]+[-+.\deE]+){14,15}\s*([\r\n]|$)")
+_VALUES = (15, 16)  # the sixteenth is a score
+_SNIFFED_FILES = 32
+
+
+def find(tree: Tree, options: DataOptions) -> Readers:
+    """Labels lie in `label_2`, or in `labels` where their rows are KITTI's."""
+    texts = [] if tree.is_file else tree.ending(".txt")
+    label_files = [file for file in texts if "label_2" in tree.folders_of(file)]
+    if not label_files:
+        label_files = [file for file in texts if "labels" in tree.folders_of(file)]
+        if not has_kitti_rows(label_files):
+            return {}
+    return paired_readers(pair_files(main_images(tree), label_files, tree), label_files, tree, _read)
+
+
+def has_kitti_rows(files: list[str]) -> bool:
+    """Whether some of these text files start with a row in KITTI's form."""
+    return any(_ROW.match(read_head(file)) for file in files[:_SNIFFED_FILES])
+
+
+def _read(pairs: dict[str, str]) -> Listing:
+    collector = ObjectCollector()
+    for image, file in enumerate(pairs.values()):
+        for number, line in read_lines(file):
+            name, *values = line.split()
+            where = f"{file}, line {number}"
+            if len(values) + 1 not in _VALUES:
+                raise UserError(f"{where}: found {len(values) + 1} values, and a KITTI row has 15. Correct the row.")
+            ignored = name.lower() == DONT_CARE.lower()
+            collector.add(image, None if ignored else name, parse_numbers(values, where)[3:7], crowd=ignored)
+    return Listing(list(pairs), collector.finish())

@@ -1,0 +1,205 @@
+"""COCO's box scores, computed for all images and classes at once. The numbers are those of pycocotools."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from hf_daod.data.classes import class_key
+from hf_daod.data.cleaning import box_areas
+from hf_daod.data.records import EVERY_CLASS, Annotations, Detections
+from hf_daod.errors import UserError
+
+IOU_THRESHOLDS = np.linspace(0.5, 0.95, 10)
+RECALL_LEVELS = np.linspace(0, 1, 101)
+AREA_RANGES = np.array([(0, 1e10), (0, 32**2), (32**2, 96**2), (96**2, 1e10)])  # all, small, medium, large
+DETECTION_LIMITS = (1, 10, 100)  # for each image and class
+UNDEFINED = -1.0  # COCO's value for a size of object that the ground truth lacks
+
+
+@dataclass(frozen=True)
+class Scores:
+    """From 0 to 100. Means are over the scored classes that have ground truth."""
+
+    AP: float
+    AP50: float
+    per_class_AP50: dict[str, float]
+    coco: tuple[float, ...]  # AP, AP50, AP75, APs, APm, APl, AR1, AR10, AR100, ARs, ARm, ARl; or UNDEFINED
+
+
+class _Outcomes(NamedTuple):
+    """What became of every detection. d detections and g objects; a area ranges, t IoU thresholds."""
+
+    labels: np.ndarray  # (d,)
+    scores: np.ndarray  # (d,)
+    ranks: np.ndarray  # (d,): the place by score among those of its image and class
+    hits: np.ndarray  # (d, a, t) bool
+    false_alarms: np.ndarray  # (d, a, t) bool; an ignored detection is neither
+    truth_labels: np.ndarray  # (g,)
+    truth_counts: np.ndarray  # (g, a) bool: whether missing it lowers recall
+
+
+class _Pairs(NamedTuple):
+    """Detections and objects of one image and class that overlap enough to match."""
+
+    detections: np.ndarray
+    truths: np.ndarray
+    overlaps: np.ndarray
+
+
+def scored_labels(classes: Sequence[str], scored: Sequence[str] | None) -> list[int]:
+    """The labels of the classes to score: all, unless some are named."""
+    if not scored:
+        return list(range(len(classes)))
+    labels = {class_key(name): label for label, name in enumerate(classes)}
+    if unknown := [name for name in scored if class_key(name) not in labels]:
+        raise UserError(f"--score_classes names {', '.join(unknown)}, but the classes are {', '.join(classes)}.")
+    return sorted({labels[class_key(name)] for name in scored})
+
+
+def score(
+    truths: Sequence[Annotations],
+    detections: Sequence[Detections],
+    classes: Sequence[str],
+    scored: Sequence[str] | None = None,
+) -> Scores:
+    """Score each image's detections against its objects."""
+    wanted = scored_labels(classes, scored)
+    outcomes = _judge(truths, detections, IOU_THRESHOLDS, AREA_RANGES, DETECTION_LIMITS[-1]) if truths else None
+    present = set() if outcomes is None else set(outcomes.truth_labels[outcomes.truth_counts[:, 0]].tolist())
+    labels = [label for label in wanted if label in present]
+    if outcomes is None or not labels:
+        raise UserError(
+            f"The data has no object to score in the classes {', '.join(classes[label] for label in wanted)}. "
+            "Check its labels, --class_map and --score_classes."
+        )
+    ap, recall = map(np.stack, zip(*(_score_class(outcomes, label) for label in labels), strict=True))
+    sizes = range(1, len(AREA_RANGES))
+    statistics = [
+        *(ap[:, 0], ap[:, 0, 0], ap[:, 0, 5]),
+        *(ap[:, size] for size in sizes),
+        *(recall[:, limit, 0] for limit in range(len(DETECTION_LIMITS))),
+        *(recall[:, -1, size] for size in sizes),
+    ]
+    coco = tuple(UNDEFINED if np.isnan(values).all() else 100 * float(np.nanmean(values)) for values in statistics)
+    per_class = {classes[label]: 100 * float(value) for label, value in zip(labels, ap[:, 0, 0], strict=True)}
+    return Scores(coco[0], coco[1], per_class, coco)
+
+
+def precision_recall(
+    truths: Sequence[Annotations], detections: Sequence[Detections], classes: Sequence[str], threshold: float
+) -> tuple[float, float, float]:
+    """Precision, recall and F1, from 0 to 100, of the detections that score at least `threshold`. IoU is 0.5."""
+    if not truths:
+        return 0.0, 0.0, 0.0
+    outcomes = _judge(truths, detections, IOU_THRESHOLDS[:1], AREA_RANGES[:1], limit=None)
+    kept = (outcomes.scores >= threshold) & (outcomes.labels < len(classes))
+    hits, false_alarms = int(outcomes.hits[kept].sum()), int(outcomes.false_alarms[kept].sum())
+    objects = int(outcomes.truth_counts.sum())
+    return (
+        100 * hits / max(hits + false_alarms, 1),
+        100 * hits / max(objects, 1),
+        200 * hits / max(hits + false_alarms + objects, 1),
+    )
+
+
+def _score_class(outcomes: _Outcomes, label: int) -> tuple[np.ndarray, np.ndarray]:
+    """AP (a, t) and recall (limits, a, t); NaN for an area range without objects."""
+    rows = np.flatnonzero(outcomes.labels == label)
+    rows = rows[np.argsort(-outcomes.scores[rows], kind="stable")]
+    hits, false_alarms, ranks = outcomes.hits[rows], outcomes.false_alarms[rows], outcomes.ranks[rows]
+    counts = outcomes.truth_counts[outcomes.truth_labels == label].sum(0)
+    objects = np.where(counts > 0, counts, np.nan)
+    ap = np.full(hits.shape[1:], np.nan)
+    for size, threshold in np.ndindex(ap.shape):
+        if counts[size]:
+            ap[size, threshold] = _average_precision(
+                hits[:, size, threshold], false_alarms[:, size, threshold], counts[size]
+            )
+    return ap, np.stack([hits[ranks < limit].sum(0) / objects[:, None] for limit in DETECTION_LIMITS])
+
+
+def _average_precision(hits: np.ndarray, false_alarms: np.ndarray, objects: int) -> float:
+    """Of detections in order of falling score. Precision peaks only at hits, so the others need no point."""
+    places = np.flatnonzero(hits[hits | false_alarms]) + 1
+    found = np.arange(1, len(places) + 1)
+    best_from_here = np.maximum.accumulate((found / places)[::-1])[::-1]
+    return float(np.append(best_from_here, 0)[np.searchsorted(found / objects, RECALL_LEVELS)].mean())
+
+
+def _judge(
+    truths: Sequence[Annotations],
+    detections: Sequence[Detections],
+    thresholds: np.ndarray,
+    area_ranges: np.ndarray,
+    limit: int | None,
+) -> _Outcomes:
+    ranked = [_ranked(found, limit) for found in detections]
+    pairs, detections_before, truths_before = [], 0, 0
+    for truth, (found, _) in zip(truths, ranked, strict=True):
+        rows, columns, overlaps = _overlapping(found, truth, thresholds[0])
+        pairs.append((rows + detections_before, columns + truths_before, overlaps))
+        detections_before, truths_before = detections_before + len(found.labels), truths_before + len(truth.labels)
+
+    def joined(parts: Sequence[object], field: str) -> np.ndarray:
+        return np.concatenate([getattr(part, field) for part in parts])
+
+    def within(areas: np.ndarray) -> np.ndarray:
+        return (areas[:, None] >= area_ranges[:, 0]) & (areas[:, None] <= area_ranges[:, 1])
+
+    kept, ranks = [found for found, _ in ranked], np.concatenate([ranks for _, ranks in ranked])
+    reusable = np.logical_or(joined(truths, "crowd"), joined(truths, "difficult"))
+    counts = within(joined(truths, "areas")) & ~reusable[:, None]
+    matched, hits = _match(_Pairs(*map(np.concatenate, zip(*pairs, strict=True))), ranks, counts, reusable, thresholds)
+    false_alarms = ~matched & within(box_areas(joined(kept, "boxes")))[:, :, None]
+    labels, scores = joined(kept, "labels"), joined(kept, "scores")
+    return _Outcomes(labels, scores, ranks, hits, false_alarms, joined(truths, "labels"), counts)
+
+
+def _ranked(found: Detections, limit: int | None) -> tuple[Detections, np.ndarray]:
+    """One image's detections by class and falling score, at most `limit` a class, and the place of each."""
+    labels, scores = np.asarray(found.labels, np.int64), np.asarray(found.scores, np.float64)
+    order = np.lexsort((-scores, labels))
+    ranks = np.arange(len(order)) - np.searchsorted(labels[order], labels[order])
+    if limit is not None:
+        order, ranks = order[ranks < limit], ranks[ranks < limit]
+    return Detections(np.asarray(found.boxes, np.float64).reshape(-1, 4)[order], labels[order], scores[order]), ranks
+
+
+def _overlapping(found: Detections, truth: Annotations, least: float) -> _Pairs:
+    """The overlap is IoU, or for a crowd the share of the detection that lies in it."""
+    rows, columns = np.nonzero((found.labels[:, None] == truth.labels) | (truth.labels == EVERY_CLASS))
+    ours, theirs = found.boxes[rows], truth.boxes.reshape(-1, 4)[columns]
+    sides = (np.minimum(ours[:, 2:], theirs[:, 2:]) - np.maximum(ours[:, :2], theirs[:, :2])).clip(0)
+    shared, own = sides[:, 0] * sides[:, 1], box_areas(ours)
+    union = np.where(truth.crowd[columns], own, own + box_areas(theirs) - shared)
+    overlaps = np.divide(shared, union, out=np.zeros_like(shared), where=shared > 0)
+    enough = overlaps >= least
+    return _Pairs(rows[enough], columns[enough], overlaps[enough])
+
+
+def _match(
+    pairs: _Pairs, ranks: np.ndarray, counts: np.ndarray, reusable: np.ndarray, thresholds: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Two (d, a, t) masks: matched to any object, and to one that counts.
+
+    By falling score, each detection takes the free object that it overlaps most, and one that counts before one that
+    doesn't. Detections of equal rank belong to different images or classes, so they all choose at once.
+    """
+    order = np.lexsort((pairs.truths, pairs.overlaps, pairs.detections, ranks[pairs.detections]))
+    shape = (counts.shape[1], len(thresholds))
+    matched, hits, taken = (np.zeros((size, *shape), bool) for size in (len(ranks), len(ranks), len(counts)))
+    rounds = np.split(order, np.flatnonzero(np.diff(ranks[pairs.detections[order]])) + 1) if len(order) else []
+    for rows in rounds:
+        detections, truths, overlaps = (values[rows] for values in pairs)
+        free = (overlaps[:, None, None] >= thresholds) & ~taken[truths]
+        # A detection's pairs ascend by overlap, so the largest place is its best.
+        preference = np.arange(len(rows))[:, None] + len(rows) * counts[truths]
+        firsts = np.flatnonzero(np.diff(detections, prepend=-1))
+        best = np.maximum.reduceat(np.where(free, preference[:, :, None], -1), firsts)
+        matched[detections[firsts]], hits[detections[firsts]] = best >= 0, best >= len(rows)
+        _, sizes, levels = choices = np.nonzero(best >= 0)
+        chosen = truths[best[choices] % len(rows)]
+        taken[chosen, sizes, levels] = ~reusable[chosen]
+    return matched, hits
