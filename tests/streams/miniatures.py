@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 from PIL import Image
 
-CLASSES = ("bus", "car", "pedestrian")
+CLASSES = ("bus", "car", "person")
 TIMES = ("daytime", "night", "daytime", "dawn/dusk")  # in turn, so half of the frames are by day
 
 

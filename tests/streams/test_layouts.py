@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from hf_daod.data.images import UnreadableImage, decode
+from hf_daod.data.opening import open_dataset
 from hf_daod.data.streams.opening import handles
 from hf_daod.errors import UserError
 from tests.loopback_hub import publish_bdd100k
@@ -280,3 +281,21 @@ def test_addresses_and_single_files_are_streams(tmp_path):
     assert all(map(handles, ["hf://datasets/a/b", Path("hf://datasets/a/b"), tmp_path / "a.parquet"]))
     assert not any(map(handles, [tmp_path / "a.json", tmp_path / "missing.zip"]))
     assert numbers(opened(tmp_path / "b.parquet", labels=False)) == [2, 3]
+
+
+def test_a_zip_of_foggy_cityscapes_gives_each_scene_once(tmp_path):
+    names = [f"train/ulm/ulm_0_0_leftImg8bit_foggy_beta_{density}.png" for density in (0.005, 0.01, 0.02)]
+    written(tmp_path, {"foggy.zip": zip_of(dict.fromkeys(names, IMAGE))})
+    assert [[record.name for record in opened(tmp_path, fog=fog)] for fog in (0.01, None)] == [names[1:2], names[2:]]
+
+
+def test_an_image_without_metadata_is_no_empty_scene(tmp_path):
+    written(tmp_path, miniatures.image_folder(FRAMES[:2]) | {FRAMES[2].name: FRAMES[2].content})
+    assert numbers(opened(tmp_path, box_format="xywh")) == [0, 1]
+    assert numbers(opened(tmp_path, labels=False)) == [0, 1, 2]
+
+
+def test_open_dataset_hands_streams_over(hub, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(written(tmp_path, {"sets/a.parquet": parquet(FRAMES[:3])})))
+    assert numbers(open_dataset("~/sets", labels=False)) == [0, 1, 2]
+    assert numbers(open_dataset(publish_bdd100k(hub, images=3), labels=False)) == [0, 1, 2]

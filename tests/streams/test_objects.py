@@ -138,3 +138,14 @@ def test_relative_boxes_follow_the_image_as_displayed(table):
     assert [record.annotations.boxes.tolist() for record in opened(folder, box_format="relative_xyxy")] == [
         [[0, 0, 20, 20]]
     ]
+
+
+def test_a_copy_of_bdd100k_gets_the_benchmarks_classes(hub):
+    objects = {"bbox": [[1, 1, 5, 5]] * 3, "category": ["pedestrian", "other vehicle", "car"]}
+    for repo in ("org/BDD100k-val", "org/streets"):
+        hub.publish(repo, {"a.parquet": parquet_of([{"image": FRAMES[0].content, "objects": objects}])})
+    assert opened("hf://datasets/org/streets", box_format="xywh").classes == ("car", "other vehicle", "pedestrian")
+    dataset = opened("hf://datasets/org/BDD100k-val", box_format="xywh")
+    (record,) = dataset
+    assert (dataset.classes, dataset.category_ids) == (("car", "person"), (1, 3))
+    assert (record.annotations.labels.tolist(), record.annotations.crowd.tolist()) == ([1, 0, 0], [False, True, False])

@@ -1,5 +1,6 @@
 """Recognise the layout of a store's files, and open the wanted split of it."""
 
+import logging
 from collections.abc import Sequence
 
 from hf_daod.data.images import is_image_name
@@ -14,6 +15,8 @@ from hf_daod.data.streams.stores import Store
 from hf_daod.data.streams.webdataset import WebDataset
 from hf_daod.data.streams.zips import ZipStore
 from hf_daod.errors import UserError
+
+logger = logging.getLogger(__name__)
 
 _IMAGES = "imagefolder"
 
@@ -31,6 +34,8 @@ def open_layout(store: Store, options: DataOptions, purpose: Purpose, labels: bo
     chosen = chosen_splits(splits, files, options, purpose, store.location)
     if format == _IMAGES:
         return ImageFolder(store, chosen, options, labels, format)
+    if options.fog:
+        logger.warning("--fog chooses nothing in %s. Use --filter if it holds several densities.", store.location)
     return (Parquet if format == Parquet.format else WebDataset)(store, chosen, options, labels)
 
 

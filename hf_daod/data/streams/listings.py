@@ -5,12 +5,14 @@ import logging
 import posixpath
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from pathlib import PurePosixPath
+from itertools import compress
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 import msgspec
 
 from hf_daod.data.options import DataOptions
+from hf_daod.data.selection import fog_mask
 from hf_daod.data.splits import Purpose, split_role
 from hf_daod.data.streams.catalog import chosen_splits
 from hf_daod.data.streams.objects import read_objects
@@ -62,9 +64,11 @@ class ImageFolder(Listing):
         indexes = {str(folder / _FOLDER_INDEX) for path in self.files for folder in PurePosixPath(path).parents}
         listed = dict(entry for index in sorted(indexes & store.sizes.keys()) for entry in self._entries(index))
         self.labelled = labels and self.has_objects(sorted({name for fields in listed.values() for name in fields}))
-        for path in self.files:
-            if listed and path not in listed:
-                continue
+        paths = list(compress(self.files, fog_mask(self.files, options.fog, labels, Path(store.name))))
+        if self.labelled and (unlisted := len(set(paths) - listed.keys())):
+            logger.warning("%s: leaving out %d images that no %s lists.", store.location, unlisted, _FOLDER_INDEX)
+            paths = [path for path in paths if path in listed]
+        for path in paths:
             fields = listed.get(path, {})
             objects = (
                 read_objects(fields.get(options.objects_column), options, None, store.where(path))
@@ -72,8 +76,6 @@ class ImageFolder(Listing):
                 else None
             )
             self._add(Row(path, store.image(path), own_id(fields), objects, stated_size(fields)), fields)
-        if listed and (unlisted := len(set(self.files) - listed.keys())):
-            logger.warning("%s: leaving out %d images that no %s lists.", store.location, unlisted, _FOLDER_INDEX)
         if labels and not self.labelled and (ignored := next(filter(is_label_file, store.sizes), None)):
             logger.warning("A stream can't use labels such as %s: download and unpack the data.", store.where(ignored))
 

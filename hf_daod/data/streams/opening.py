@@ -13,7 +13,7 @@ def handles(location: str | Path) -> bool:
     """Whether `open_stream` is the reader of this file, folder or Hub address."""
     if _hub_address(location):
         return True
-    path = Path(location)
+    path = Path(location).expanduser()
     if not path.is_dir():
         return path.is_file() and (container_format(path.name) is not None or path.name == FIFTYONE_INDEX)
     return ((path / FIFTYONE_INDEX).is_file() and (path / "data").is_dir()) or _holds_containers(path)
@@ -28,7 +28,7 @@ def open_stream(location: str | Path, options: DataOptions, *, purpose: Purpose,
 
     def at(revision: str | None) -> Stream:
         address = _hub_address(location)
-        store = HubStore(address, revision) if address else LocalStore(Path(location))
+        store = HubStore(address, revision) if address else LocalStore(Path(location).expanduser())
         return Stream(open_layout(store, options, purpose, labels), options, reopen=at)
 
     return at(options.revision)

@@ -10,6 +10,7 @@ from itertools import islice
 import numpy as np
 
 from hf_daod.data.cleaning import clean_annotations, log_problems
+from hf_daod.data.formats import bdd100k
 from hf_daod.data.images import UnreadableImage, image_size
 from hf_daod.data.options import DataOptions
 from hf_daod.data.records import Cursor, Dataset, Record
@@ -45,10 +46,7 @@ class Stream(Dataset):
 
         self.classes, self.category_ids = (), ()
         if layout.labelled:
-            numbered = options.class_names or layout.declared_classes
-            self.classes = tuple(numbered or sorted(layout.category_names()))
-            self.category_ids = tuple(index + (not numbered) for index in range(len(self.classes)))
-            self._labels = {name: label for label, name in enumerate(self.classes)}
+            self._set_classes(options.class_names or layout.declared_classes)
             self._box_format = layout.box_format or options.box_format or self._infer_box_format()
 
     def __iter__(self) -> Iterator[Record]:
@@ -74,6 +72,19 @@ class Stream(Dataset):
                 self._log_problems()
             record = self._record(row, row.name, Counter() if position["pass"] else self.problems)
             yield record, {"revision": self.revision, "shard": list(shard), **position}
+
+    def _set_classes(self, numbered: tuple[str, ...] | None) -> None:
+        names = numbered or sorted(self._layout.category_names())
+        # Copies of BDD100k get the classes that its own label files get, whichever release they were made from.
+        aliases = bdd100k.RENAMED | bdd100k.IGNORED_AS
+        if "bdd" not in self.name.lower() or not set(names) <= {*bdd100k.CLASSES, *aliases}:
+            aliases = {}
+        ids = {name: id_ for id_, name in enumerate(names, 0 if numbered else 1)}
+        self.classes = tuple(dict.fromkeys(aliases.get(name, name) for name in names))
+        ids = {aliases.get(name, name): id_ for name, id_ in ids.items()} | ids
+        self.category_ids = tuple(ids[name] for name in self.classes)
+        self._labels = {name: self.classes.index(aliases.get(name, name)) for name in names}
+        self._ignored = aliases.keys() & bdd100k.IGNORED_AS.keys()
 
     def _as_it_was(self, revision: str) -> "Stream":
         if self._layout.store.commit is None:
@@ -109,17 +120,16 @@ class Stream(Dataset):
         if unknown := sorted(set(objects.classes) - self._labels.keys()):
             raise UserError(
                 f"{row.name} in {self._location} has the class '{unknown[0]}', which is not among "
-                f"{', '.join(self.classes)}. List all classes in `class_names`."
+                f"{', '.join(self._labels)}. List all classes in `class_names`."
             )
         relative = self._box_format.startswith("relative")
         size = _size(row, fetch=relative) if objects.classes else None
         # Only an unreadable image leaves relative boxes without a size, and whoever decodes it will report it.
         corners = to_corners(objects.boxes, self._box_format, size or (1, 1))
         labels = np.array([self._labels[name] for name in objects.classes], np.int64)
+        crowd = objects.crowd | np.array([name in self._ignored for name in objects.classes], bool)
         areas = None if relative else objects.areas  # beside relative boxes, an area could be in either unit
-        return replace(
-            record, annotations=clean_annotations(corners, labels, size, problems, objects.crowd, areas=areas)
-        )
+        return replace(record, annotations=clean_annotations(corners, labels, size, problems, crowd, areas=areas))
 
 
 def _size(row: Row, fetch: bool) -> tuple[int, int] | None:
