@@ -18,7 +18,6 @@ IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".tif", ".t
 
 # What Pillow's decoders raise on damaged files.
 _DAMAGE = (OSError, SyntaxError, ValueError, EOFError, struct.error)
-_TOO_LARGE = f"it is past the limit of {MAX_PIXELS:,} pixels. Shrink it or cut it into tiles"
 _TRANSPOSES = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -102,7 +101,9 @@ def _opened(source: str | Path | bytes, name: str) -> Iterator[Image.Image]:
                 raise Image.DecompressionBombError
             yield image
     except Image.DecompressionBombError:
-        raise OversizedImage(f"Can't read the image {name}: {_TOO_LARGE}.") from None
+        raise OversizedImage(
+            f"The image {name} is past the limit of {MAX_PIXELS:,} pixels. Shrink it or cut it into tiles."
+        ) from None
     except _DAMAGE as error:
         reason = getattr(error, "strerror", None) or error
         if isinstance(error, UnidentifiedImageError):

@@ -45,10 +45,12 @@ def _likely_folders(label_file: Path, split: str, tree: Tree) -> list[str]:
 
 
 def _of_split(images: list[str], split: str, tree: Tree) -> list[str]:
-    """The images in the split's folders, if it has any, or else all."""
+    """The images in the split's folders, or else in no split's. Another split's may be others of the same names."""
     role = split_role(split)
-    own = [path for path in images if split_role(split_of_folders(tree.folders_of(path))) == role] if role else []
-    return own or images
+    by_role = defaultdict(list)
+    for path in images:
+        by_role[split_role(split_of_folders(tree.folders_of(path)))].append(path)
+    return by_role[role] or by_role[None] if role else images
 
 
 def _search(paths: list[str], names: list[str], images: list[str], label_file: str) -> list[str]:
