@@ -5,7 +5,7 @@ from typing import TypeVar
 from torch import Tensor, nn
 
 from hf_daod_kernels.attention import deformable_attention
-from hf_daod_kernels.backends import Backend
+from hf_daod_kernels.backends import Backend, require_known
 from hf_daod_kernels.errors import KernelError
 from hf_daod_kernels.reference import Shapes
 
@@ -23,6 +23,7 @@ class FastAttention(nn.Module):
 
     def __init__(self, backend: Backend = "auto") -> None:
         super().__init__()
+        require_known(backend)
         self.backend = backend
 
     def forward(

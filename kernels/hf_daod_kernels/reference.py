@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from hf_daod_kernels.operands import Operands
+
 Shapes = Sequence[tuple[int, int]]  # (height, width) of each level, in the order of the value's tokens
 
 
@@ -42,3 +44,15 @@ def attend(value: Tensor, shapes: Shapes, locations: Tensor, weights: Tensor) ->
     ]
     total = torch.stack(sums).sum(0)  # (B * H, D, Q)
     return total.view(batch, heads * value.shape[-1], queries).transpose(1, 2).contiguous().to(value.dtype)
+
+
+def locations_and_weights(operands: Operands) -> tuple[Tensor, Tensor]:
+    dtype = geometry_dtype(operands.value)
+    points, scores = operands.points.to(dtype), operands.scores.to(dtype)
+    if operands.references is None:
+        return points, scores
+    return locate(operands.shapes, operands.references.to(dtype), points, scores)
+
+
+def reference_attention(operands: Operands) -> Tensor:
+    return attend(operands.value, operands.shapes, *locations_and_weights(operands))

@@ -1,0 +1,1 @@
+"""The Numba kernels. Importing a module of this package imports Numba."""
