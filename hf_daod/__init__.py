@@ -1,0 +1,24 @@
+"""Adapt an object detector to a new domain from unlabelled images."""
+
+from importlib import import_module
+from typing import Any
+
+# Imported on first use, since torch and transformers take seconds.
+_HOMES = {
+    "adapt": "hf_daod.recipe.entry",
+    "convert": "hf_daod.commands.convert",
+    "evaluate": "hf_daod.commands.evaluate",
+    "export": "hf_daod.commands.export",
+    "inspect": "hf_daod.commands.inspect",
+    "predict": "hf_daod.commands.predict",
+    "push": "hf_daod.commands.push",
+    "use_fast_attention": "hf_daod_kernels",
+    "UserError": "hf_daod.errors",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'hf_daod' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)

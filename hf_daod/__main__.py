@@ -1,0 +1,3 @@
+from hf_daod.cli import main
+
+main()

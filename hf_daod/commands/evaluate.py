@@ -1,0 +1,65 @@
+"""`hf-daod evaluate`."""
+
+import json
+import os
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import rich
+
+from hf_daod.data.classes import match_classes
+from hf_daod.data.opening import check_images, open_dataset
+from hf_daod.errors import UserError
+from hf_daod.evaluation.detection_files import read_detections
+from hf_daod.evaluation.scoring import Scores, score
+from hf_daod.evaluation.tables import as_json, score_table
+from hf_daod.flags import call_with_flags, data_options
+
+
+def evaluate(
+    data: str | os.PathLike,
+    model: str | os.PathLike | None = None,
+    detections: str | os.PathLike | None = None,
+    class_map: dict[str, str | None] | None = None,
+    score_classes: list[str] | None = None,
+    attention: Literal["auto", "numba", "triton", "hub", "torch"] = "auto",
+    **options: Any,
+) -> Scores:
+    """Score a model, or a file of detections, on labelled images.
+
+    Args:
+        data: A file, a folder or hf://datasets/ORG/NAME. Where it has splits, the validation one is taken.
+        model: A model folder, a run's output folder or a Hub id.
+        detections: In place of a model, a COCO results file or Scalabel predictions.
+        class_map: Renames, merges or drops (null) the data's classes, to match them with the model's.
+        score_classes: The classes to score. By default all that the model and the data share.
+        attention: The attention backend.
+    """
+    if (model is None) == (detections is None):
+        raise UserError("Give either --model or --detections.")
+    dataset = open_dataset(os.fspath(data), data_options(options), purpose="val")
+    if not dataset.classes:
+        raise UserError(f"--data {data} has no labels to score against. For unlabelled images, use hf-daod predict.")
+    if detections is not None:
+        if class_map:
+            raise UserError("--class_map is for --model. Detections carry the data's own classes.")
+        found = read_detections(os.fspath(detections), dataset)
+        truths = [record.annotations for record in dataset if record.annotations is not None]
+    else:
+        # torch takes seconds to import, and a file of detections doesn't need it.
+        from hf_daod.evaluation.validation import truths_and_detections
+        from hf_daod.modeling.storage import load_for_inference
+
+        check_images(dataset)
+        detector, preprocessing = load_for_inference(str(model), attention)
+        dataset = match_classes(dataset, detector.classes, class_map or {})
+        truths, found = truths_and_detections(detector, preprocessing, dataset)
+    return score(truths, found, dataset.classes, score_classes)
+
+
+def main(argv: Sequence[str]) -> None:
+    scores, wants_json = call_with_flags(evaluate, argv, json=True)
+    if wants_json:
+        print(json.dumps(as_json(scores)))
+    else:
+        rich.print(score_table({"score": as_json(scores)}))

@@ -1,0 +1,71 @@
+"""A detector's detections on many images, in their order and in bounded memory."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import closing
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from hf_daod.boxes import to_corners
+from hf_daod.data.collation import normalise, to_unit
+from hf_daod.data.prefetch import prefetched
+from hf_daod.data.records import Detections, Record
+from hf_daod.data.views import read_pixels, resize
+from hf_daod.modeling.detector import Detector
+from hf_daod.preprocessing import Preprocessing
+from hf_daod.structures import Predictions, Size
+
+MOST_DETECTIONS = 100
+_IMAGES_AT_A_TIME = 16  # are sorted into batches of one size, since padding would change the predictions
+# Resized pixels in a batch. A CPU is fastest while its activations stay in cache.
+_BATCH_PIXELS = {"cpu": 400_000}
+_ACCELERATOR_BATCH_PIXELS = 8_000_000
+
+
+@dataclass(frozen=True)
+class Result:
+    record: Record
+    size: Size  # of the image as a viewer shows it
+    detections: Detections  # best first
+
+
+def _load(record: Record, preprocessing: Preprocessing) -> tuple[Size, Tensor]:
+    pixels = read_pixels(record)
+    return (pixels.shape[1], pixels.shape[2]), resize(pixels, preprocessing)
+
+
+def best_detections(predictions: Predictions, sizes: list[Size]) -> list[Detections]:
+    """Each image's best (query, class) pairs, in its pixels."""
+    probabilities, classes = predictions.logits[-1].sigmoid().flatten(1).cpu(), predictions.logits.shape[-1]
+    scores, pairs = probabilities.topk(min(MOST_DETECTIONS, probabilities.shape[1]))
+    boxes = to_corners(predictions.boxes[-1].cpu()).take_along_dim(pairs[..., None] // classes, 1)
+    boxes = boxes * torch.tensor(sizes).flip(1).repeat(1, 2)[:, None]
+    return [Detections(*each) for each in zip(boxes.numpy(), (pairs % classes).numpy(), scores.numpy(), strict=True)]
+
+
+def detect(
+    detector: Detector, preprocessing: Preprocessing, records: Iterable[Record], workers: int = 2
+) -> Iterator[Result]:
+    """In float32 on the detector's device, which must be in evaluation mode."""
+    remaining, device = iter(records), detector.device
+    chunks = iter(lambda: list(itertools.islice(remaining, _IMAGES_AT_A_TIME)), [])
+    jobs = ((chunk, [partial(_load, record, preprocessing) for record in chunk]) for chunk in chunks)
+    with closing(prefetched(jobs, workers, ahead=1)) as loaded:
+        for chunk, images in loaded:
+            by_size = defaultdict(list)
+            for index, (_, pixels) in enumerate(images):
+                by_size[pixels.shape[1:]].append(index)
+            found: dict[int, Detections] = {}
+            for shape, indices in by_size.items():
+                size = max(1, _BATCH_PIXELS.get(device.type, _ACCELERATOR_BATCH_PIXELS) // shape.numel())
+                for batch in (indices[start : start + size] for start in range(0, len(indices), size)):
+                    with torch.no_grad():
+                        predictions = detector.predict(
+                            normalise([to_unit(images[i][1], device) for i in batch], preprocessing)
+                        )
+                    found |= zip(batch, best_detections(predictions, [images[i][0] for i in batch]), strict=True)
+            yield from (Result(record, images[i][0], found[i]) for i, record in enumerate(chunk))

@@ -1,0 +1,51 @@
+"""Writes that leave the old version or the new one, never a part of either."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from safetensors import SafetensorError
+
+from hf_daod.errors import UserError
+
+
+def _flush(path: Path) -> None:
+    with path.open("rb+") as file:
+        os.fsync(file.fileno())
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+@contextmanager
+def atomic(path: Path) -> Iterator[Path]:
+    """Yield a place at which to write a file or a folder; it becomes `path` once it is whole and on the disk."""
+    scratch = path.with_name(f".{path.name}.partial")
+    try:
+        _remove(scratch)
+        scratch.mkdir(parents=True)  # a folder, so that a library's own temporary files go with it
+        draft = scratch / "new"
+        yield draft
+        for file in filter(Path.is_file, scratch.rglob("*")):
+            _flush(file)
+        if path.is_dir():  # a folder can't be renamed over another
+            path.rename(scratch / "old")
+        draft.replace(path)
+    except (OSError, SafetensorError) as error:
+        raise UserError(
+            f"Could not write {path}: {error}. Nothing that was saved before is lost. "
+            "Free some space or fix the folder's permissions, then run the same command again."
+        ) from error
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    with atomic(path) as draft:
+        draft.write_text(text, encoding="utf-8")

@@ -1,0 +1,67 @@
+"""Flags from signatures and dataclasses, so that each option is described once."""
+
+import argparse
+import inspect
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import fields
+from typing import Any
+
+from jsonargparse import ArgumentParser, set_parsing_settings
+
+from hf_daod.data.options import DataOptions
+from hf_daod.errors import UserError, suggestion
+
+
+def new_parser(name: str, description: str | None) -> ArgumentParser:
+    set_parsing_settings(docstring_parse_attribute_docstrings=True)
+    return ArgumentParser(prog=f"hf-daod {name}", description=description, exit_on_error=False, allow_abbrev=False)
+
+
+@contextmanager
+def explaining_flags(parser: ArgumentParser) -> Iterator[None]:
+    """Turn the parser's complaint into a UserError, with the nearest flag to an unknown one."""
+    try:
+        yield
+    except argparse.ArgumentError as error:
+        known = [flag for action in parser._actions for flag in action.option_strings if not flag.endswith("+")]
+        unknown = re.search(
+            r"[Uu]nrecognized arguments: (--[\w.-]+)|(?:[Oo]ption|[Kk]ey) '([\w.-]+)' is not", str(error)
+        )
+        if unknown is None:
+            raise UserError(f"{error}\nSee {parser.prog} --help.") from error
+        flag = unknown[1] or f"--{unknown[2]}"
+        within = [each for each in known if each.endswith("." + flag[2:])]  # such as --alpha for --teacher.alpha
+        hint = f" Did you mean {' or '.join(within)}?" if within else suggestion(flag, known)
+        raise UserError(f"{parser.prog} has no option {flag}.{hint}") from error
+
+
+def data_options(given: dict[str, Any]) -> DataOptions:
+    """From a command's remaining keywords."""
+    known = [field.name for field in fields(DataOptions)]
+    for name in given:
+        if name not in known:
+            raise UserError(f"There is no option {name}.{suggestion(name, known)}")
+    return DataOptions(**given)
+
+
+def call_with_flags(
+    function: Callable[..., Any], argv: Sequence[str], positional: Sequence[str] = (), json: bool = False
+) -> tuple[Any, bool]:
+    """Call a command's function, and tell whether `--json` was given. `**options` stands for DataOptions' fields."""
+    parser = new_parser(function.__name__, (inspect.getdoc(function) or "").partition("\n")[0])
+    parameters = inspect.signature(function).parameters
+    if positional:
+        parser.add_function_arguments(
+            function, as_positional=True, skip=set(parameters) - set(positional), as_group=False
+        )
+    parser.add_function_arguments(function, skip={*positional, "options"}, as_group=False)
+    if "options" in parameters:
+        parser.add_class_arguments(DataOptions)
+    if json:
+        parser.add_argument("--json", action="store_true", help="Print only JSON on standard output.")
+    with explaining_flags(parser):
+        values = parser.parse_args(list(argv)).as_dict()
+    wants_json = values.pop("json", False)
+    return function(**values), wants_json

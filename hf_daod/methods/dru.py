@@ -1,0 +1,174 @@
+"""Dynamic Retraining-Updating (Khanh et al., ECCV 2024): a mean teacher that learns only from a student that improves."""
+
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from hf_daod import distributed
+from hf_daod.data.views import View
+from hf_daod.errors import UserError, require
+from hf_daod.losses.detection import detection_loss
+from hf_daod.methods.mean_teacher import MeanTeacher, TeacherConfig
+from hf_daod.modeling.detector import Detector, Part, Stem
+from hf_daod.step import Scale, Step
+from hf_daod.structures import Batch, Images, Predictions, Targets
+from hf_daod.teaching.pseudo_labels import pseudo_labels
+from hf_daod.teaching.weights import copy_weights
+
+_RETRAINED: dict[str, tuple[Part, ...]] = {
+    "decoder": ("projections", "decoder", "other"),
+    "encoder": ("backbone", "encoder"),
+    "nothing": (),
+}
+
+
+@dataclass(frozen=True)
+class DruConfig:
+    """DRU. Each of the paper's ablations is a switch."""
+
+    window: int = 5
+    """M, the most steps before the student is retrained."""
+    masked_view: bool = True
+    """Also learn on a view with blocks masked out."""
+    historical_loss: bool = True
+    """Also learn from the student as it was when the window opened."""
+    dynamic: bool = True
+    """Dynamic retraining-updating. Without it the teacher follows every step and nothing is retrained."""
+    retrain: Literal["decoder", "encoder", "nothing"] = "decoder"
+    """What retraining restores: all but the backbone and encoder, only those two, or nothing."""
+    teacher_interval: int | None = None
+    """Update the teacher every so many steps, in place of when the student improves."""
+    mask_block: int | None = None
+    """Side of a masked block in pixels. By default a tenth of the image's short side, and at most 64."""
+    mask_ratio: float = 0.5
+    """The share of blocks that are masked."""
+
+    def __post_init__(self) -> None:
+        require(self.window >= 2, "dru.window", "2 or more")
+        require(0 <= self.mask_ratio < 1, "dru.mask_ratio", "from 0 to below 1")
+        for name in ("teacher_interval", "mask_block"):
+            require(getattr(self, name) is None or getattr(self, name) > 0, f"dru.{name}", "positive")
+
+    def resolved(self, scale: Scale) -> "DruConfig":
+        return replace(self, mask_block=self.mask_block or min(64, max(1, round(min(scale.image) / 10))))
+
+
+@dataclass(frozen=True)
+class Lesson:
+    view: str
+    images: Images
+    teacher_labels: Targets
+    historical_labels: Targets | None
+
+
+@dataclass(frozen=True)
+class Seen:
+    """One step's weak view, kept until its window closes."""
+
+    parts: list[Stem]  # this process's share
+    uncertainty: float  # the student's before that step, summed over the whole batch
+
+
+def uncertainty(predictions: Predictions) -> Tensor:
+    """The variance of the logits across decoder layers: a mean over queries and classes, summed over images."""
+    return predictions.logits.var(0).mean((1, 2)).sum()
+
+
+class Dru(MeanTeacher):
+    def __init__(self, student: Detector, teacher: TeacherConfig, config: DruConfig) -> None:
+        super().__init__(student, teacher)
+        if config.dynamic and student.stock.config.decoder_layers < 2:
+            raise UserError("DRU compares decoder layers, and this detector has one. Pass --dru.dynamic false.")
+        block = config.mask_block if config.masked_view else None
+        self.views = {"target": View(strong=True, mask_block=block, mask_ratio=config.mask_ratio)}
+        self.config = config
+        self.historical = student.frozen_copy()
+        self.age = 0  # steps that the open window has taken
+        self.window: list[Seen] = []
+
+    @property
+    def _window_is_full(self) -> bool:
+        return self.age + 1 == self.config.window
+
+    @property
+    def _will_vote(self) -> bool:
+        return self.config.dynamic and not self._window_is_full
+
+    def lessons(self, batch: Batch, step: Step) -> list[Lesson]:
+        assert batch.target is not None
+        weak = self.student.stem(batch.target.weak)
+        labels, historical_labels, current = self.label(weak, step), None, None
+        if self._will_vote:
+            current = self.student.predict(weak)
+            step.count("uncertainty", uncertainty(current))
+            step.kept.append(weak)
+        if self.config.historical_loss:
+            # On a window's first step the historical student is the student.
+            historical = current if current is not None and self.age == 0 else self.historical.predict(weak)
+            historical_labels = pseudo_labels(historical, self.teaching.threshold).to(self.student.device)
+            step.count("historical_boxes", historical_labels.total)
+        views = {"strong": batch.target.strong, "masked": batch.target.masked}
+        return [Lesson(name, images, labels, historical_labels) for name, images in views.items() if images is not None]
+
+    def forward(self, lesson: Lesson, step: Step) -> dict[str, Tensor]:
+        predictions = self.student.predict(lesson.images)
+        taught = detection_loss(predictions, lesson.teacher_labels, step["teacher_boxes"], self.teaching.class_only)
+        losses = {lesson.view: taught.total}
+        if lesson.historical_labels is not None:
+            boxes = step["historical_boxes"]
+            recalled = detection_loss(predictions, lesson.historical_labels, boxes, class_only=True, soft=True)
+            losses[f"historical_{lesson.view}"] = recalled.total
+        return losses
+
+    def _student_improved(self, step: Step) -> bool:
+        """Whether its uncertainty fell on at least half of the window's batches. Stops once that is decided."""
+        needed, fell = len(self.window) / 2, 0
+        for position, seen in reversed(list(enumerate(self.window))):
+            own = torch.stack([uncertainty(self.student.predict(part)) for part in seen.parts]).sum()
+            now = distributed.total(own.cpu().double()).item()
+            step.logs.setdefault("dru/uncertainty_after", now / step.images)
+            fell += now < seen.uncertainty
+            if fell >= needed or fell + position < needed:
+                break
+        return fell >= needed
+
+    def after_step(self, step: Step) -> None:
+        config = self.config
+        self.log_labels(step)
+        if config.historical_loss:
+            step.logs["pseudo_labels/historical_per_image"] = step["historical_boxes"] / step.images
+        improved = False
+        if self._will_vote:
+            step.logs["dru/uncertainty_before"] = step["uncertainty"] / step.images
+            self.window.append(Seen(step.kept, step["uncertainty"]))
+            improved = self._student_improved(step)
+        interval = config.teacher_interval or (None if config.dynamic else 1)
+        update = step.ends_period(interval) if interval else improved
+        retrain = config.dynamic and self._window_is_full
+        step.logs |= {"dru/update": update, "dru/retrain": retrain, "dru/wait": not (update or retrain)}
+
+        if retrain and _RETRAINED[config.retrain]:
+            copy_weights(self.student, self.historical, self.student.names_in(*_RETRAINED[config.retrain]))
+        if update:
+            self.update_teacher()
+        if improved or self._window_is_full:
+            copy_weights(self.historical, self.student, self.trained)
+            self.age, self.window = 0, []
+        else:
+            self.age += 1
+
+    def progress(self) -> dict[str, Any]:
+        return {"age": self.age, "uncertainties": [seen.uncertainty for seen in self.window]}
+
+    @property
+    def steps_kept(self) -> int:
+        return len(self.window)
+
+    def resume(self, progress: dict[str, Any], kept: list[list[Batch]]) -> None:
+        self.age = progress["age"]
+        self.window = [
+            Seen([self.student.stem(part.target.weak) for part in parts if part.target is not None], before)
+            for parts, before in zip(kept, progress["uncertainties"], strict=True)
+        ]

@@ -1,0 +1,107 @@
+"""Mean teacher: an average of the student labels the weak view, and the student learns on the strong one."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from torch import Tensor
+
+from hf_daod.data.views import View
+from hf_daod.errors import require
+from hf_daod.losses.detection import detection_loss
+from hf_daod.method import Method
+from hf_daod.modeling.detector import Detector, Stem
+from hf_daod.step import Scale, Step
+from hf_daod.structures import Batch, Images, Targets
+from hf_daod.teaching.pseudo_labels import counts_by_class, pseudo_labels
+from hf_daod.teaching.weights import average_weights, copy_weights
+
+
+@dataclass(frozen=True)
+class TeacherConfig:
+    """The teacher and its pseudo-labels."""
+
+    alpha: float | None = None
+    """The share of the teacher that each update keeps. By default it averages over a sixth of the run."""
+    threshold: float = 0.3
+    """The probability above which a detection becomes a pseudo-label."""
+    nms: float | None = None
+    """The IoU above which the fainter of two pseudo-labels goes, whatever their classes; null keeps both."""
+    class_only: bool = False
+    """Learn only classes from pseudo-labels, not boxes."""
+
+    def __post_init__(self) -> None:
+        require(self.alpha is None or 0 <= self.alpha <= 1, "teacher.alpha", "from 0 to 1")
+        require(0 <= self.threshold < 1, "teacher.threshold", "from 0 to below 1")
+        require(self.nms is None or 0 <= self.nms <= 1, "teacher.nms", "from 0 to 1")
+
+    def resolved(self, scale: Scale) -> "TeacherConfig":
+        return replace(self, alpha=max(0.5, 1 - 6 / scale.steps) if self.alpha is None else self.alpha)
+
+
+@dataclass(frozen=True)
+class RetrainingConfig:
+    """Selective retraining: all of the student but its decoder layers returns to the start."""
+
+    enabled: bool = False
+    """Retrain at the end of each period."""
+    period: float = 0.5
+    """The period, as a share of the stage."""
+    every: int | None = None
+    """The period in steps, in place of the share."""
+
+    def __post_init__(self) -> None:
+        require(self.period > 0, "retraining.period", "positive")
+        require(self.every is None or self.every > 0, "retraining.every", "positive")
+
+    def resolved(self, scale: Scale) -> "RetrainingConfig":
+        return replace(self, every=self.every or max(1, round(self.period * scale.steps)))
+
+
+class MeanTeacher(Method):
+    def __init__(
+        self, student: Detector, teacher: TeacherConfig, retraining: RetrainingConfig = RetrainingConfig()
+    ) -> None:
+        super().__init__(student)
+        assert teacher.alpha is not None, "resolve the config first"
+        self.views = {"target": View(strong=True)}
+        self.teaching, self.alpha, self.retraining = teacher, teacher.alpha, retraining
+        self.teacher = student.frozen_copy()
+        self.start = student.frozen_copy() if retraining.enabled else None
+        self.trained = student.names_in()
+
+    @property
+    def exported(self) -> Detector:
+        return self.teacher
+
+    def label(self, weak: Images | Stem, step: Step, thresholds: Tensor | None = None) -> Targets:
+        """The teacher's pseudo-labels, counted as `teacher_boxes`."""
+        limits = self.teaching.threshold if thresholds is None else thresholds
+        labels = pseudo_labels(self.teacher.predict(weak), limits, self.teaching.nms)
+        step.count("teacher_boxes", labels.total)
+        step.count("teacher_classes", counts_by_class(labels, len(self.student.classes)))
+        return labels.to(self.student.device)
+
+    def lessons(self, batch: Batch, step: Step) -> Sequence[Any]:
+        assert batch.target is not None
+        return [(batch.target.strong, self.label(batch.target.weak, step))]
+
+    def forward(self, lesson: Any, step: Step) -> dict[str, Tensor]:
+        images, labels = lesson
+        loss = detection_loss(self.student.predict(images), labels, step["teacher_boxes"], self.teaching.class_only)
+        return loss.named("target")
+
+    def log_labels(self, step: Step) -> None:
+        step.logs["pseudo_labels/per_image"] = step["teacher_boxes"] / step.images
+        for name, count in zip(self.student.classes, step.vector("teacher_classes").tolist(), strict=True):
+            step.logs[f"pseudo_labels_by_class/{name}"] = count / step.images
+
+    def update_teacher(self) -> None:
+        average_weights(self.teacher, self.student, self.trained, self.alpha)
+
+    def after_step(self, step: Step) -> None:
+        self.log_labels(step)
+        self.update_teacher()
+        if self.start is not None and step.ends_period(self.retraining.every):
+            copy_weights(self.student, self.start, self.student.names_in("backbone", "projections", "encoder", "other"))
+            step.logs["retrained"] = 1

@@ -1,0 +1,29 @@
+# Cityscapes to Foggy Cityscapes, as in both papers.
+all:
+  batch_size: 8
+  image_size: 800
+  max_image_size: 1333
+  classes: &classes [person, rider, car, truck, bus, train, motorcycle, bicycle]
+  score_classes: *classes
+  source_options: {fog: 0}
+  target_options: {fog: 0.02}
+  val_options: {fog: 0.02}
+source_only:
+  schedule: {epochs: 80, drop_at: 0.75}
+  source_view: {largest_side: 672}
+mean_teacher:
+  schedule: {epochs: 30}
+  teacher: {alpha: 0.999}
+dru:
+  schedule: {epochs: 30}
+  teacher: {alpha: 0.999}
+  dru: {mask_block: 64}
+mrt:
+  source_schedule: {epochs: 50, drop_at: 0.8}
+  source_view: {largest_side: 672}
+  mae_schedule: {epochs: 40, drop_at: 0.75}
+  schedule: {epochs: 80}
+  teacher: {alpha: 0.9996, class_only: true}
+  mae: {until: 0.125}
+  retraining: {period: 0.5}
+  thresholds: {gain: 0.5, ceiling: 0.45}

@@ -1,0 +1,18 @@
+# The demo: a detector of 0.7 M parameters on 800 scenes of each weather, at 100 steps an epoch.
+all:
+  evaluate_every: 0
+source_only:
+  backbone: test_resnet
+  detector: {pretrained: false, width: 64, feedforward: 128, heads: 4, encoder_layers: 1, decoder_layers: 3, queries: 20}
+  image_size: 96
+  schedule: {epochs: 15, learning_rate: 0.001, drop_at: 0.85, dropout: 0}
+  source_view: {crops: false}
+mean_teacher:
+  schedule: {epochs: 4}
+dru:
+  schedule: {epochs: 4}
+mrt:
+  source_schedule: {epochs: 15, learning_rate: 0.001, drop_at: 0.85, dropout: 0}
+  source_view: {crops: false}
+  mae_schedule: {epochs: 2}
+  schedule: {epochs: 4}

@@ -1,0 +1,42 @@
+"""The two ways into a recipe: the command line and Python."""
+
+import os
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import torch.distributed
+
+from hf_daod.errors import UserError, suggestion
+from hf_daod.recipe.catalog import RECIPES
+from hf_daod.recipe.config import Recipe
+from hf_daod.recipe.demo import run_demo
+from hf_daod.recipe.parsing import option_flags, parse
+from hf_daod.recipe.run import run
+from hf_daod.terminal import as_command, show_log
+
+
+def _start(recipe: str | type[Recipe], argv: Sequence[str]) -> dict[str, Any]:
+    if isinstance(recipe, str) and recipe not in RECIPES:
+        raise UserError(f"There is no recipe {recipe}.{suggestion(recipe, RECIPES)}")
+    recipe = RECIPES[recipe] if isinstance(recipe, str) else recipe
+    config = parse(recipe, argv)
+    names_data = any(value is not None for value in (config.model, config.source, config.target, config.val))
+    return run(config) if names_data else run_demo(config, argv)
+
+
+def main(recipe: str | type[Recipe], argv: Sequence[str] | None = None) -> None:
+    """Run a recipe, given by name or as a class of one's own, with the command line's flags."""
+    with as_command():
+        _start(recipe, sys.argv[1:] if argv is None else argv)
+    if torch.distributed.is_initialized():
+        torch.distributed.destroy_process_group()
+
+
+def adapt(
+    recipe: str | type[Recipe] = "dru", config: str | os.PathLike | Sequence[str | os.PathLike] = (), **options: Any
+) -> dict[str, Any]:
+    """Run a recipe, and give its summary. The keywords are its flags; a group is a dict, as in `dru={"window": 3}`."""
+    show_log()
+    configs = [config] if isinstance(config, str | os.PathLike) else config
+    return _start(recipe, [*(f"--config={os.fspath(each)}" for each in configs), *option_flags(options)])

@@ -1,0 +1,135 @@
+"""run.json: which run an output folder holds, what was resolved when it began, and what its stages have given."""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field, fields, replace
+from pathlib import Path
+from typing import Any
+
+import yaml
+from filelock import FileLock, Timeout
+
+from hf_daod import distributed
+from hf_daod.errors import UserError
+from hf_daod.files import write_text
+from hf_daod.recipe.config import Recipe
+from hf_daod.run_folder import RunFolder
+from hf_daod.step import Scale
+from hf_daod.training.checkpoints import FORMAT_VERSION, require_known_format
+
+LOCATIONS = ("model", "source", "target", "val")
+# These may differ between two sittings of one run.
+FREE_OPTIONS = {
+    *("output", "steps", "epochs", "accumulation", "activation_checkpointing", "precision", "attention", "compile"),
+    *("workers", "log_with", "push_to_hub", "public", "evaluate_every"),
+    *("checkpoint_every", "checkpoint_minutes", "keep_checkpoints"),
+}
+
+
+def settings_of(recipe: Recipe) -> dict[str, Any]:
+    """As plain JSON, with each local path in one spelling."""
+    settings = json.loads(json.dumps(asdict(recipe)))
+    for name in LOCATIONS:
+        if settings[name] is not None and os.path.exists(os.path.expanduser(settings[name])):
+            settings[name] = os.path.abspath(os.path.expanduser(settings[name]))
+    return settings
+
+
+def _by_flag(settings: dict[str, Any]) -> dict[str, Any]:
+    flags = {}
+    for name, value in settings.items():
+        is_group = isinstance(value, dict) and name != "class_map"
+        flags |= {f"{name}.{key}": each for key, each in value.items()} if is_group else {name: value}
+    return flags
+
+
+@dataclass
+class RunRecord:
+    recipe: str
+    requested: dict[str, Any]
+    resolved: dict[str, dict[str, Any]]  # the groups of options that had open values
+    steps: dict[str, int]  # by stage
+    horizon: dict[str, int]  # the same, as at the beginning
+    processes: int  # at the beginning
+    classes: list[str]
+    results: dict[str, dict[str, Any]] = field(default_factory=dict)  # of the start and each finished stage
+    format_version: int = FORMAT_VERSION
+
+    @classmethod
+    def begin(cls, recipe: Recipe, steps: dict[str, int], scale: Scale, classes: tuple[str, ...]) -> "RunRecord":
+        groups = {option.name: getattr(recipe, option.name) for option in fields(recipe)}
+        resolved = {name: asdict(group.resolved(scale)) for name, group in groups.items() if hasattr(group, "resolved")}
+        return cls(
+            recipe.name, settings_of(recipe), resolved, steps, dict(steps), distributed.world_size(), list(classes)
+        )
+
+    @classmethod
+    def read(cls, folder: RunFolder) -> "RunRecord | None":
+        if not folder.record.exists():
+            if taken := [path for path in folder.results() if path.exists()]:
+                raise UserError(
+                    f"{taken[0]} exists, and is not part of a run that can resume. Choose another --output."
+                )
+            return None
+        try:
+            values = json.loads(folder.record.read_bytes())
+            require_known_format(values["format_version"], folder.record)
+            return cls(**values)
+        except (ValueError, KeyError, TypeError) as error:
+            raise UserError(f"{folder.record} is not a run's record ({error!r}). Choose another --output.") from error
+
+    def write(self, folder: RunFolder, recipe: Recipe) -> None:
+        write_text(folder.record, json.dumps(asdict(self), indent=1))
+        write_text(
+            folder.config, yaml.safe_dump(settings_of(self.resolve(recipe)), sort_keys=False, allow_unicode=True)
+        )
+
+    def resolve(self, recipe: Recipe) -> Recipe:
+        groups = {name: replace(getattr(recipe, name), **values) for name, values in self.resolved.items()}
+        return replace(recipe, **groups)
+
+    def continue_as(self, recipe: Recipe, steps: dict[str, int], folder: RunFolder) -> None:
+        """Refuse a command that describes another run. One that asks for more steps lengthens the last stage."""
+        then, resolved, now = _by_flag(self.requested), _by_flag(self.resolved), _by_flag(settings_of(recipe))
+        differences = [
+            f"--{flag} was {json.dumps(then[flag])} and is now {json.dumps(value)}"
+            for flag, value in now.items()
+            if flag in then and flag not in FREE_OPTIONS and value not in (then[flag], resolved.get(flag, then[flag]))
+        ]
+        if recipe.name != self.recipe:
+            differences = [f"its recipe was {self.recipe} and is now {recipe.name}"]
+        planned, wanted = sum(self.steps.values()), sum(steps.values())
+        if wanted < planned:
+            differences.append(f"it has {planned} steps, and --steps or --epochs now asks for only {wanted}")
+        if recipe.separate_shards and self.processes != distributed.world_size():
+            differences.append(f"it read --separate_shards on {self.processes} processes, and needs as many")
+        if differences:
+            raise UserError(f"{folder.path} holds another run: {'; '.join(differences)}. Choose another --output.")
+        if wanted > planned:
+            last = list(self.steps)[-1]
+            self.steps[last] += wanted - planned
+            self.results.pop(last, None)
+
+
+@contextmanager
+def locked(path: Path) -> Iterator[None]:
+    """Keep other runs out of a folder. The system frees the lock however the process ends."""
+    lock = FileLock(path / ".lock", timeout=0)
+
+    def acquire() -> None:
+        try:
+            lock.acquire()
+        except Timeout:
+            raise UserError(
+                f"{path} is in use by a run that is still going. Stop it, or choose another --output."
+            ) from None
+        except OSError as error:
+            raise UserError(f"--output {path} can't be written: {error}. Choose another.") from error
+
+    distributed.on_main(acquire)
+    try:
+        yield
+    finally:
+        lock.release()

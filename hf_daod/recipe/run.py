@@ -1,0 +1,105 @@
+"""A whole run: check everything, begin or resume, train, and hand over the results."""
+
+import json
+import logging
+from collections.abc import Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import rich
+
+from hf_daod import distributed, runtime
+from hf_daod.data.records import Dataset
+from hf_daod.errors import UserError
+from hf_daod.evaluation.tables import score_table
+from hf_daod.files import write_text
+from hf_daod.hub.upload import check_access, push
+from hf_daod.recipe import inputs
+from hf_daod.recipe.config import Recipe
+from hf_daod.recipe.lengths import epoch_steps, stage_steps
+from hf_daod.recipe.processes import checked_accelerator, uses_bf16
+from hf_daod.recipe.record import RunRecord, locked
+from hf_daod.recipe.stages import Stages, export
+from hf_daod.recipe.summary import summarise
+from hf_daod.run_folder import START, RunFolder
+from hf_daod.step import Scale
+
+logger = logging.getLogger(__name__)
+
+
+def _begin_or_continue(
+    recipe: Recipe, datasets: dict[str, Dataset], steps: dict[str, int], folder: RunFolder
+) -> RunRecord:
+    if record := RunRecord.read(folder):
+        record.continue_as(recipe, steps, folder)
+        if list(steps)[-1] not in record.results:
+            folder.summary.unlink(missing_ok=True)  # it marks a finished run
+    else:
+        detector, preprocessing = inputs.first_detector(recipe, datasets)
+        last = recipe.plan()[-1]
+        image = inputs.usual_image_size(datasets[last.streams[-1]], preprocessing)
+        scale = Scale(steps[last.name], epoch_steps(last, datasets, recipe.batch_size), image)
+        record = RunRecord.begin(recipe, steps, scale, detector.classes)
+        # What the options can't tell must fail now, or the corrected command would count as another run.
+        datasets |= inputs.with_classes(recipe, datasets, detector.classes)
+        for stage in record.resolve(recipe).plan():
+            stage.method(detector, preprocessing)
+        export(detector, preprocessing, folder.stage(START))
+    record.write(folder, recipe)
+    return record
+
+
+def _hand_over(stages: Stages, datasets: Mapping[str, Dataset], setup: dict[str, Any]) -> None:
+    summary = summarise(stages.recipe, stages.record, datasets, setup)
+    write_text(stages.folder.summary, json.dumps(summary, indent=1))
+
+
+def _show(summary: dict[str, Any], folder: RunFolder) -> None:
+    if summary["scores"]["after"]:
+        *earlier, _ = summary["stages"]
+        columns = {"before": summary["scores"]["before"]} if summary["base_model"]["kind"] != "backbone" else {}
+        columns |= {stage["name"]: stage["scores"] for stage in earlier} | {"after": summary["scores"]["after"]}
+        rich.print(score_table(columns))
+    for title, path in (("Model", folder.model), ("Report", folder.report), ("Before and after", folder.picture)):
+        if path.exists():
+            print(f"{title}: {path}")
+
+
+def run(recipe: Recipe) -> dict[str, Any]:
+    """Gives the summary."""
+    inputs.check_flags(recipe)
+    folder = RunFolder(Path(recipe.output or f"runs/{recipe.name}").expanduser())
+    accelerator = checked_accelerator(recipe, folder.path)
+    if recipe.push_to_hub is not None:
+        distributed.on_main(partial(check_access, recipe.push_to_hub, recipe.public))
+    with accelerator.local_main_process_first():  # it fills the caches
+        datasets = inputs.open_data(recipe)
+    steps = stage_steps(recipe, datasets)
+    setup = {
+        "device": accelerator.device.type,
+        "processes": accelerator.num_processes,
+        "precision": "bf16" if uses_bf16(recipe, accelerator.device) else "float32",
+        "attention": runtime.prepare(accelerator.device, recipe.attention),
+    }
+    with locked(folder.path):
+        record = distributed.on_main(partial(_begin_or_continue, recipe, datasets, steps, folder))
+        if not all(distributed.gather(folder.record.exists())):
+            raise UserError(f"--output {folder.path} must be on a file system that all machines share.")
+        if distributed.on_main(folder.summary.exists):
+            logger.info("%s holds this run, and it is finished. A larger --steps would continue it.", folder.path)
+        else:
+            matched = inputs.with_classes(recipe, datasets, tuple(record.classes))
+            stages = Stages(record.resolve(recipe), record, folder, matched, accelerator)
+            accelerator.init_trackers("logs")
+            try:
+                stages.run()
+            finally:
+                for tracker in accelerator.trackers:
+                    tracker.finish()
+            distributed.on_main(partial(_hand_over, stages, matched, setup))
+        summary = distributed.on_main(lambda: json.loads(folder.summary.read_bytes()))
+        distributed.on_main(partial(_show, summary, folder))
+        if (repo := recipe.push_to_hub) is not None:
+            distributed.on_main(lambda: print(f"Uploaded: {push(folder.model, repo, recipe.public)}"))
+    return summary

@@ -1,0 +1,60 @@
+"""summary.json. It names data and models but holds no path, so the model card can be made from it."""
+
+import os
+from collections.abc import Mapping
+from importlib.metadata import version
+from typing import Any
+
+from hf_daod.data.records import Dataset
+from hf_daod.modeling.creation import PAPER_BACKBONE
+from hf_daod.recipe.config import Recipe
+from hf_daod.recipe.record import FREE_OPTIONS, LOCATIONS, RunRecord, settings_of
+from hf_daod.run_folder import START
+
+_PACKAGES = ("hf_daod", "torch", "transformers", "accelerate", "timm")
+
+
+def stage_before(recipe: Recipe, record: RunRecord) -> str | None:
+    """The stage whose result the run's is compared with: the given model, or else the run's own source detector."""
+    names = list(record.steps)
+    return START if recipe.model is not None else names[0] if len(names) > 1 else None
+
+
+def _base_model(recipe: Recipe) -> dict[str, Any]:
+    if recipe.model is None:
+        return {"name": recipe.backbone or PAPER_BACKBONE, "kind": "backbone"}
+    if os.path.exists(recipe.model):
+        return {"name": os.path.basename(os.path.abspath(recipe.model)), "kind": "folder"}
+    return {"name": recipe.model, "kind": "hub"}
+
+
+def summarise(
+    recipe: Recipe, record: RunRecord, datasets: Mapping[str, Dataset], setup: dict[str, Any]
+) -> dict[str, Any]:
+    last, before = record.results[list(record.steps)[-1]], stage_before(recipe, record)
+    settings = {name: value for name, value in settings_of(recipe).items() if name not in {*LOCATIONS, *FREE_OPTIONS}}
+    for role in ("source", "target", "val"):
+        settings[f"{role}_options"].pop("images")
+    if recipe.model is not None:
+        del settings["backbone"], settings["detector"]
+    return {
+        "format_version": record.format_version,
+        "recipe": recipe.name,
+        "steps": sum(record.steps.values()),
+        "scores": {"before": record.results[before].get("scores") if before else None, "after": last.get("scores")},
+        "stages": [
+            {"name": name, "steps": steps, "scores": record.results[name].get("scores")}
+            for name, steps in record.steps.items()
+        ],
+        "base_model": _base_model(recipe),
+        "classes": record.classes,
+        "data": {
+            role: {"name": dataset.name, "format": dataset.format, "images": dataset.size}
+            for role, dataset in datasets.items()
+        },
+        "skipped_steps": last["incidents"]["skipped_steps"],
+        "unreadable_images": len(last["incidents"]["unreadable"]),
+        "settings": settings,
+        "setup": setup,
+        "versions": {package: version(package) for package in _PACKAGES},
+    }

@@ -1,0 +1,86 @@
+"""The records that pass between loader, detector, losses and methods.
+
+Boxes here are centre x, centre y, width and height, relative to each image without its padding.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+Size = tuple[int, int]  # height, width
+
+
+@dataclass(frozen=True)
+class Images:
+    """Normalised images at the top left of one canvas of zeros."""
+
+    pixels: Tensor  # (images, 3, height, width)
+    sizes: tuple[Size, ...]  # each image's own size
+
+    def __len__(self) -> int:
+        return len(self.sizes)
+
+
+@dataclass(frozen=True)
+class Targets:
+    """The boxes of a batch, padded to the image that has most. Image i owns its first `counts[i]` rows."""
+
+    boxes: Tensor  # (images, most, 4)
+    labels: Tensor  # (images, most) int64
+    scores: Tensor  # (images, most): a pseudo-label's confidence, 1 for a true label
+    counts: tuple[int, ...]
+
+    @classmethod
+    def stack(
+        cls, boxes: Sequence[Tensor], labels: Sequence[Tensor], scores: Sequence[Tensor] | None = None
+    ) -> "Targets":
+        """Join one tensor an image."""
+        scores = [torch.ones(len(each)) for each in labels] if scores is None else scores
+        padded = (pad_sequence(list(field), batch_first=True) for field in (boxes, labels, scores))
+        return cls(*padded, counts=tuple(len(each) for each in labels))  # type: ignore[misc]
+
+    def to(self, device: torch.device) -> "Targets":
+        boxes, labels, scores = (t.to(device, non_blocking=True) for t in (self.boxes, self.labels, self.scores))
+        return Targets(boxes, labels, scores, self.counts)
+
+    @property
+    def total(self) -> int:
+        return sum(self.counts)
+
+
+@dataclass(frozen=True)
+class Predictions:
+    """What each decoder layer predicts, always in float32."""
+
+    logits: Tensor  # (layers, images, queries, classes)
+    boxes: Tensor  # (layers, images, queries, 4)
+    proposals: "Predictions | None" = None  # a two-stage detector's encoder, as one layer with a query a token
+
+
+@dataclass(frozen=True)
+class SourceBatch:
+    """Labelled images."""
+
+    images: Images
+    targets: Targets
+
+
+@dataclass(frozen=True)
+class TargetBatch:
+    """Views of unlabelled images, which share their geometry. There is no field for labels."""
+
+    weak: Images
+    strong: Images
+    masked: Images | None = None
+    seeds: tuple[int, ...] = ()  # one an image, for a method's own random choices
+
+
+@dataclass(frozen=True)
+class Batch:
+    """What one process works on at a time: its share of a step, or a part of that under accumulation."""
+
+    source: SourceBatch | None = None
+    target: TargetBatch | None = None

@@ -1,0 +1,64 @@
+"""Checkpoints: one safetensors file each, with everything but tensors as JSON in its header. Nothing is pickled."""
+
+import json
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from hf_daod.errors import UserError
+from hf_daod.files import atomic
+
+logger = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+    state: dict[str, Any]
+
+    def tensors(self, prefix: str) -> dict[str, Tensor]:
+        return {key.removeprefix(prefix): t for key, t in load_file(self.path).items() if key.startswith(prefix)}
+
+
+def require_known_format(version: int, path: Path) -> None:
+    if version > FORMAT_VERSION:
+        raise UserError(f"{path} has format {version}, and this hf_daod reads up to {FORMAT_VERSION}. Upgrade hf_daod.")
+
+
+@dataclass(frozen=True)
+class Checkpoints:
+    folder: Path
+    keep: int
+
+    def _paths(self) -> list[Path]:
+        """Newest first."""
+        return sorted(self.folder.glob("step-*.safetensors"), reverse=True)
+
+    def save(self, step: int, state: dict[str, Any], tensors: dict[str, Tensor]) -> None:
+        """Older checkpoints go only once the new one is whole."""
+        header = {"format_version": str(FORMAT_VERSION), "state": json.dumps(state)}
+        with atomic(self.folder / f"step-{step:09d}.safetensors") as draft:
+            save_file({name: tensor.detach().contiguous() for name, tensor in tensors.items()}, draft, header)
+        for old in self._paths()[self.keep :]:
+            old.unlink()
+
+    def latest(self) -> Checkpoint | None:
+        """The newest whole checkpoint. A damaged one is set aside, so that it never counts among those kept."""
+        for path in self._paths():
+            try:
+                with safe_open(path, "pt") as file:
+                    header = file.metadata()
+            except SafetensorError as error:
+                logger.warning("%s is damaged (%s). Falling back to the checkpoint before it.", path, error)
+                path.replace(path.with_suffix(".damaged"))
+                continue
+            require_known_format(int(header["format_version"]), path)
+            return Checkpoint(path, json.loads(header["state"]))
+        return None

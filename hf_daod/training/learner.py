@@ -1,0 +1,95 @@
+"""One optimiser step of any method: precision, accumulation, DDP, clipping, and skipping what is not finite."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hf_daod import distributed
+from hf_daod.errors import UserError
+from hf_daod.method import Method
+from hf_daod.step import Step
+from hf_daod.structures import Batch
+from hf_daod.training.optimization import Optimizer, OptimizerConfig
+
+
+@contextmanager
+def explaining_memory() -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if not isinstance(error, torch.OutOfMemoryError | MemoryError) and "allocate memory" not in str(error):
+            raise
+        raise UserError(
+            "Out of memory. --accumulation 2 (or more) and --activation_checkpointing true need less and give the same "
+            "training. A smaller --batch_size or --image_size needs less too."
+        ) from error
+
+
+class Learner:
+    def __init__(self, accelerator: Any, method: Method, config: OptimizerConfig, bf16: bool = False) -> None:
+        self.method, self.bf16, self._accelerator = method.to(accelerator.device), bf16, accelerator
+        self.optimizer = Optimizer(method, config)
+        self._replicated = accelerator.prepare_model(method)
+
+    def _autocast(self) -> torch.autocast:
+        return torch.autocast(self._accelerator.device.type, torch.bfloat16, self.bf16, cache_enabled=False)
+
+    @contextmanager
+    def inference(self) -> Iterator[None]:
+        """The setting of all that a method does outside `forward`."""
+        self.method.student.train(False)
+        with torch.no_grad(), self._autocast():
+            yield
+
+    def _backward(self, lessons: list[Any], step: Step) -> list[str]:
+        """Accumulate the whole batch's gradient, and count the losses. Gives their names."""
+        names: dict[str, None] = {}
+        self.method.student.train()
+        while lessons:
+            lesson = lessons.pop(0)
+            with self._accelerator.no_sync(self._replicated) if lessons else nullcontext():
+                with self._autocast():
+                    losses: dict[str, Tensor] = self._replicated(lesson, step)
+                # The losses are shares of a sum, and DDP takes the mean over processes.
+                (torch.stack(list(losses.values())).sum() * distributed.world_size()).backward()
+            for name, loss in losses.items():
+                step.count(f"loss/{name}", loss)
+                names[f"loss/{name}"] = None
+        return list(names)
+
+    def learn(self, batches: list[Batch], step: Step, rate: float) -> bool:
+        """Take one step and fill `step.logs`. False, on every process, if it was skipped and changed nothing."""
+        with self.inference():
+            lessons = [lesson for batch in batches for lesson in self.method.lessons(batch, step)]
+        step.reduce()
+        names = self._backward(lessons, step)
+        step.reduce()
+        step.logs |= {name: step[name] for name in names}
+        loss, norm = sum(step[name] for name in names), self.optimizer.clip()
+        step.logs |= {"loss/total": loss, "gradient_norm": norm, "learning_rate": rate}
+        finite = math.isfinite(loss) and math.isfinite(norm)
+        if finite:
+            self.optimizer.step(rate)
+        self.optimizer.clear()
+        if finite:
+            with self.inference():
+                self.method.after_step(step)
+        return finite
+
+    def _weights(self) -> dict[str, Tensor]:
+        """Unlike `state_dict`, this has a shared head once."""
+        return dict(self.method.named_parameters()) | dict(self.method.named_buffers())
+
+    def tensors(self) -> dict[str, Tensor]:
+        parts = {"method/": self._weights(), "optimizer/": self.optimizer.tensors()}
+        return {prefix + name: tensor for prefix, tensors in parts.items() for name, tensor in tensors.items()}
+
+    @torch.no_grad()
+    def load(self, weights: dict[str, Tensor], moments: dict[str, Tensor]) -> None:
+        for name, tensor in self._weights().items():
+            tensor.copy_(weights[name])
+        self.optimizer.load(moments)

@@ -1,0 +1,90 @@
+"""AdamW at two rates, and its schedule."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from hf_daod.errors import require
+
+
+@dataclass(frozen=True)
+class OptimizerConfig:
+    """AdamW."""
+
+    weight_decay: float = 1e-4
+    """Decoupled weight decay."""
+    clip_norm: float = 0.5
+    """The limit on the norm of all gradients together."""
+    slow_factor: float = 0.1
+    """The share of the rate for a pretrained backbone, sampling offsets and reference points."""
+
+    def __post_init__(self) -> None:
+        require(self.weight_decay >= 0, "optimizer.weight_decay", "0 or more")
+        require(self.clip_norm > 0, "optimizer.clip_norm", "positive")
+        require(self.slow_factor >= 0, "optimizer.slow_factor", "0 or more")
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """A stage's length and rates."""
+
+    epochs: float = 30
+    """Its length without --steps or --epochs, and otherwise its weight in sharing those among the stages."""
+    learning_rate: float = 2e-4
+    """The main rate."""
+    drop_at: float | None = None
+    """The share of the stage after which rates drop tenfold."""
+    dropout: float = 0.0
+    """The student's dropout."""
+
+    def __post_init__(self) -> None:
+        require(self.epochs > 0, "schedule.epochs", "positive")
+        require(self.learning_rate > 0, "schedule.learning_rate", "positive")
+        require(self.drop_at is None or 0 <= self.drop_at <= 1, "schedule.drop_at", "from 0 to 1")
+        require(0 <= self.dropout < 1, "schedule.dropout", "from 0 to below 1")
+
+    def rate_at(self, step: int, horizon: int) -> float:
+        dropped = self.drop_at is not None and step >= round(self.drop_at * horizon)
+        return self.learning_rate * (0.1 if dropped else 1)
+
+
+class Optimizer:
+    """Trains every parameter that requires a gradient. A submodule names its slow ones in `slow_parameters`."""
+
+    def __init__(self, model: nn.Module, config: OptimizerConfig) -> None:
+        self.config = config
+        self.parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
+        slow = {p for module in model.modules() if hasattr(module, "slow_parameters") for p in module.slow_parameters()}
+        groups = [
+            {"params": [p for p in self.parameters.values() if (p in slow) == is_slow], "factor": factor}
+            for is_slow, factor in ((False, 1.0), (True, config.slow_factor))
+        ]
+        self.adamw = torch.optim.AdamW(groups, weight_decay=config.weight_decay, fused=True)
+
+    def clip(self) -> float:
+        """Clip the gradients, and give their norm before."""
+        return nn.utils.clip_grad_norm_(self.parameters.values(), self.config.clip_norm, foreach=True).item()
+
+    def step(self, rate: float) -> None:
+        for group in self.adamw.param_groups:
+            group["lr"] = rate * group["factor"]
+        self.adamw.step()
+
+    def clear(self) -> None:
+        self.adamw.zero_grad()
+
+    def tensors(self) -> dict[str, Tensor]:
+        """The moments and step counts, by "kind/parameter name"."""
+        state = self.adamw.state
+        return {f"{kind}/{name}": t for name, p in self.parameters.items() for kind, t in state.get(p, {}).items()}
+
+    def load(self, tensors: dict[str, Tensor]) -> None:
+        for key, saved in tensors.items():
+            kind, name = key.split("/", 1)
+            parameter = self.parameters[name]
+            # The fused kernel walks a parameter and its moments in memory order, so they need the same strides.
+            moment = (
+                saved.to(parameter.device, copy=True) if kind == "step" else torch.empty_like(parameter).copy_(saved)
+            )
+            self.adamw.state[parameter][kind] = moment

@@ -1,0 +1,183 @@
+"""The training loop. It knows no method by name."""
+
+import logging
+import math
+import time
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+
+from hf_daod import distributed
+from hf_daod.data.loader import Draw, Loader, Position
+from hf_daod.errors import UserError, require
+from hf_daod.step import Step
+from hf_daod.training.checkpoints import Checkpoint, Checkpoints
+from hf_daod.training.interrupts import Interrupted, StopRequests
+from hf_daod.training.journal import Journal, progress_bar
+from hf_daod.training.learner import Learner, explaining_memory
+from hf_daod.training.optimization import Schedule
+
+logger = logging.getLogger(__name__)
+
+_MOST_SKIPPED_IN_A_ROW = 10
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainerConfig:
+    seed: int = 0
+    """Decides the order of images, their augmentation, masks and new weights."""
+    checkpoint_every: int | None = None
+    """Steps between checkpoints, besides those by time."""
+    checkpoint_minutes: float = 10
+    """Minutes between checkpoints."""
+    keep_checkpoints: int = 2
+    """How many of the newest checkpoints stay."""
+    evaluate_every: int | None = None
+    """Steps between scores on --val. By default five times a stage; 0 scores only at its end."""
+
+    def __post_init__(self) -> None:
+        require(self.seed >= 0, "seed", "0 or more")
+        require(self.checkpoint_every is None or self.checkpoint_every > 0, "checkpoint_every", "positive")
+        require(self.checkpoint_minutes > 0, "checkpoint_minutes", "positive")
+        require(self.keep_checkpoints > 0, "keep_checkpoints", "positive")
+        require(self.evaluate_every is None or self.evaluate_every >= 0, "evaluate_every", "0 or more")
+
+
+@dataclass(frozen=True)
+class Span:
+    """A stage's place in its run."""
+
+    name: str
+    first: int  # steps of the stages before it
+    steps: int
+    horizon: int  # its length when the run began. Schedules follow this, so that a longer run doesn't move them.
+
+
+@dataclass
+class Incidents:
+    """What went wrong without stopping the run, over all stages."""
+
+    skipped_steps: int = 0
+    unreadable: list[str] = field(default_factory=list)
+
+
+@dataclass
+class Trainer:
+    learner: Learner
+    loader: Loader
+    schedule: Schedule
+    span: Span
+    config: TrainerConfig
+    journal: Journal
+    checkpoints: Checkpoints
+    incidents: Incidents = field(default_factory=Incidents)
+    # Scores for the journal alone. It may give up, with no scores, when the function that it is given returns true.
+    validate: Callable[[Callable[[], bool]], dict[str, float]] | None = None
+    done: int = 0
+    # Where the draws start: first those that the method still holds, and last the next one.
+    positions: list[Position] = field(default_factory=lambda: [{}])
+
+    def save(self) -> None:
+        positions = distributed.gather(self.positions) if self.loader.separate_shards else [self.positions]
+
+        def write() -> None:
+            state = {
+                "stage": self.span.name,
+                "done": self.done,
+                "positions": positions,
+                "method": self.learner.method.progress(),
+                "incidents": asdict(self.incidents),
+                "journal_length": self.journal.length,
+            }
+            self.checkpoints.save(self.span.first + self.done, state, self.learner.tensors())
+
+        distributed.on_main(write)
+
+    def resume(self, checkpoint: Checkpoint) -> None:
+        state = checkpoint.state
+        self.done, self.incidents = state["done"], Incidents(**state["incidents"])
+        self.positions = state["positions"][distributed.rank() if self.loader.separate_shards else 0]
+        self.learner.load(checkpoint.tensors("method/"), checkpoint.tensors("optimizer/"))
+        kept = []
+        for position in self.positions[:-1]:
+            with closing(self.loader.draws(position)) as draws:
+                kept.append(next(draws).batches)
+        with self.learner.inference():
+            self.learner.method.resume(state["method"], kept)
+        logger.info("Resuming %s at step %d of %d.", self.span.name, self.done, self.span.steps)
+
+    def _note_unreadable(self, draw: Draw) -> None:
+        known = self.incidents.unreadable
+        for reasons in distributed.gather(draw.unreadable):
+            for name, reason in reasons.items():
+                if name not in known:
+                    logger.warning("Skipping an unreadable image. %s", reason)
+                    known.append(name)
+        self.loader.require_mostly_readable(known, (self.span.first + self.done) * self.loader.batch_size)
+
+    def _step(self, draw: Draw) -> tuple[Step, bool]:
+        # Dropout's generator is a function of the step, so no checkpoint needs its state.
+        seed = np.random.SeedSequence([self.config.seed, self.span.first + self.done, distributed.rank()])
+        torch.manual_seed(int(seed.generate_state(1)[0]))
+        step = Step(self.done, self.loader.batch_size)
+        taken = self.learner.learn(draw.batches, step, self.schedule.rate_at(self.done, self.span.horizon))
+        if taken:
+            self.done += 1
+            self.positions = [*self.positions, draw.position][-1 - self.learner.method.steps_kept :]
+            self.journal.record(self.span.name, self.span.first + self.done, step.logs)
+        else:
+            self.positions[-1] = draw.position
+            self.incidents.skipped_steps += 1
+        return step, taken
+
+    def _complain(self, step: Step, streak: int) -> None:
+        causes = ", ".join(name for name, value in step.logs.items() if not math.isfinite(value))
+        if streak >= _MOST_SKIPPED_IN_A_ROW:
+            raise UserError(
+                f"{streak} steps in a row were not finite, at step {self.done + 1} of {self.span.name}: {causes}. "
+                "No weights took them in. Try a lower --schedule.learning_rate, or --precision float32."
+            )
+        logger.warning("Skipping a batch at step %d. Not finite: %s.", self.done + 1, causes)
+
+    def _validate(self, stop: StopRequests) -> None:
+        every = self.config.evaluate_every
+        every = math.ceil(self.span.horizon / 5) if every is None else every
+        if self.validate is not None and (self.done == self.span.steps or (every and self.done % every == 0)):
+            self.journal.record(self.span.name, self.span.first + self.done, self.validate(lambda: stop.requested))
+
+    def run(self) -> None:
+        """Train to the end of the stage, where there is always a checkpoint."""
+        config, streak, saved_at = self.config, 0, time.monotonic()
+        with (
+            explaining_memory(),
+            StopRequests() as stop,
+            closing(self.loader.draws(self.positions[-1])) as draws,
+            progress_bar(self.span.name, self.done, self.span.steps) as show,
+        ):
+            while self.done < self.span.steps:
+                draw = next(draws)
+                step, taken = self._step(draw)
+                streak = 0 if taken else streak + 1
+                if taken:
+                    show(self.done, step.logs["loss/total"])
+                    self._validate(stop)
+                else:
+                    self._complain(step, streak)
+                # Clocks, signals and bad files differ between processes, and what they do about them must not.
+                late = time.monotonic() - saved_at > 60 * config.checkpoint_minutes
+                flags: Any = torch.tensor([stop.requested, late, bool(draw.unreadable)], dtype=torch.int32)
+                stopping, late, unreadable = distributed.largest(flags).tolist()
+                if unreadable:
+                    self._note_unreadable(draw)
+                due = taken and step.ends_period(config.checkpoint_every)
+                if stopping or late or due or self.done == self.span.steps:
+                    self.save()
+                    saved_at = time.monotonic()
+                if stopping:
+                    raise Interrupted(
+                        f"Stopped and saved at step {self.done} of {self.span.name}. The same command resumes."
+                    )
