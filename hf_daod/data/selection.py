@@ -15,7 +15,8 @@ from hf_daod.errors import UserError
 logger = logging.getLogger(__name__)
 
 BENCHMARK_FOG = 0.02
-_CITYSCAPES_IMAGE = re.compile(r"_leftImg8bit(?:_(foggy|transmittance)_beta_(\d+(?:\.\d+)?))?\.\w+$")
+_CITYSCAPES_IMAGE = re.compile(r"_leftImg8bit(?:_foggy_beta_(\d+(?:\.\d+)?))?\.\w+$")
+_CITYSCAPES_MAP = re.compile(r"_(gtFine|gtCoarse|disparity|depth|leftImg8bit_transmittance)[^/]*$")
 
 
 class NothingKept(UserError):
@@ -35,13 +36,14 @@ def fog_mask(paths: Sequence[str], fog: float | None, labels: bool, where: Path)
         fog = _default_density(present, labels, f"{where} holds the fog densities {choices} (0 is clear)")
     if fog not in present:
         raise NothingKept(f"{where} has no images of fog density {fog:g}, only {choices} (0 is clear). Set --fog.")
-    return densities == fog
+    return (densities == fog) | np.isnan(densities)
 
 
 def _density(path: str) -> float:
-    """0 for a clear image, and -1 for a file that is no Cityscapes photograph."""
-    match = _CITYSCAPES_IMAGE.search(path)
-    return -1 if match is None or match[1] == "transmittance" else float(match[2] or 0)
+    """0 for a clear Cityscapes image, -1 for its masks and maps, and NaN for any other image."""
+    if match := _CITYSCAPES_IMAGE.search(path):
+        return float(match[1] or 0)
+    return -1 if _CITYSCAPES_MAP.search(path) else np.nan
 
 
 def _default_density(present: list[float], labels: bool, situation: str) -> float:

@@ -80,6 +80,22 @@ def test_clear_and_foggy_together(tmp_path):
     assert all(name.endswith("0.02.png") for name in names(foggy))
 
 
+def test_fog_leaves_other_images_alone_and_masks_are_no_images(tmp_path):
+    save_image(write_cityscapes(tmp_path, ONE_CAR) / "train/own.png")
+    found = names(read(tmp_path, format="images", fog=0))
+    assert found == ["leftImg8bit/train/town/train_000000_000019_leftImg8bit.png", "train/own.png"]
+
+
+def test_bdd100k_archives_unpacked_apart(tmp_path):
+    expected = objects(read(write_bdd100k(tmp_path, release="2018")))
+    os.renames(tmp_path / "labels", tmp_path / "labels_release/bdd100k/labels")
+    os.renames(tmp_path / "images", tmp_path / "bdd100k/images")
+    save_image(tmp_path / "bdd100k/seg/images/train/train_000000.jpg")
+    dataset = read(tmp_path)
+    assert (objects(dataset), dataset.missing_images()) == (expected, [])
+    assert names(read(tmp_path, labels=False)) == names(dataset)
+
+
 def test_cityscapes_archives_unpacked_apart(tmp_path):
     expected = objects(read(write_cityscapes(tmp_path)))
     for kind in ("gtFine", "leftImg8bit"):

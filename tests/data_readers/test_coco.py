@@ -33,7 +33,7 @@ def test_loose_files_keep_their_own_ids(tmp_path, content, image_id, category_id
 
 
 def test_own_area_and_crowd_are_kept(tmp_path, content):
-    content["annotations"][0] |= {"area": 123.5, "iscrowd": 1}
+    content["annotations"][0] |= {"area": 123.5, "iscrowd": 1.0}
     (record,) = read(save_json(tmp_path / "a.json", content))
     assert (record.annotations.areas.tolist(), record.annotations.crowd.tolist()) == ([123.5], [True])
 
@@ -133,6 +133,12 @@ def test_malformed_json_names_file_and_line(tmp_path, text, message):
 def test_wrong_entry_is_named(tmp_path, content, change, message):
     content["annotations"][0] |= change
     with pytest.raises(UserError, match=rf"a\.json.*{message}"):
+        read(save_json(tmp_path / "a.json", content))
+
+
+def test_nameless_category(tmp_path, content):
+    content["categories"][0]["name"] = " "
+    with pytest.raises(UserError, match="category 1 has no name"):
         read(save_json(tmp_path / "a.json", content))
 
 

@@ -39,7 +39,7 @@ class _Annotation(msgspec.Struct, gc=False):
     category_id: int | str
     bbox: tuple[float, float, float, float]
     area: float | None = None
-    iscrowd: bool | None = None
+    iscrowd: bool | float | None = None
 
 
 class _Category(msgspec.Struct):
@@ -78,7 +78,7 @@ def json_candidates(tree: Tree) -> list[str]:
         file
         for files in tree.by_folder(".json").values()
         for file in files
-        if len(files) <= _MOST_FILES or split_of_stem(stem_of(file))
+        if "_gtFine_" not in file and (len(files) <= _MOST_FILES or split_of_stem(stem_of(file)))
     ]
 
 
@@ -161,6 +161,8 @@ def _objects(content: _Labels, image_rows: dict[str, int], file: str) -> Objects
     annotations = content.annotations or []
     category_ids = [annotation.category_id for annotation in annotations]
     categories = _real_categories(content.categories, set(map(str, category_ids)))
+    if nameless := [category.id for category in categories if not str(category.name).strip()]:
+        raise UserError(f"{file}: the category {nameless[0]} has no name. Give it one, since classes match by name.")
     category_rows = _rows_by_id([category.id for category in categories], "categories", file)
     boxes = np.array([annotation.bbox for annotation in annotations], np.float64)
     boxes[:, 2:] += boxes[:, :2]

@@ -15,7 +15,7 @@ logger = logging.getLogger(__name__)
 
 # Downloads that hold the same scenes again, or masks, each beside the folder of the images proper.
 _BESIDE = {
-    "10k": "100k",
+    **dict.fromkeys(("10k", "seg", "labels", "drivable_maps"), "100k"),
     "leftImg8bit_foggyDBF": "leftImg8bit_foggy",
     "image_3": "image_2",
     "SegmentationClass": "JPEGImages",
