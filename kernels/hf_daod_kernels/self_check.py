@@ -16,7 +16,7 @@ ForwardAndBackward = Callable[[Operands, Tensor], Sequence[Tensor | None]]
 
 RESULT_NAMES = ("output", "value gradient", "reference gradient", "location gradient", "weight gradient")
 FLOAT32_TOLERANCE = 1e-4  # of a result's largest magnitude
-BATCH, QUERIES = 2, 17  # more queries than one block of either kernel, and a ragged last block
+BATCH, QUERIES = 2, 17  # together more than one block of either kernel, with a ragged last block
 
 
 class Form(NamedTuple):
