@@ -9,7 +9,7 @@ from PIL import Image, ImageDraw
 CLASSES = ("car", "person", "sign")
 WIDTH, HEIGHT = 128, 96
 _OVERSAMPLING = 3  # drawn larger and scaled down, for smooth edges
-_FOG_DENSITY = (1.1, 1.9)  # optical depth at the horizon
+_FOG_DENSITY = (0.8, 1.4)  # optical depth at the horizon
 
 Colour = tuple[int, int, int]
 
