@@ -14,6 +14,7 @@ from hf_daod.data.records import Dataset
 from hf_daod.errors import UserError
 from hf_daod.evaluation.tables import score_table
 from hf_daod.files import write_text
+from hf_daod.hub.card import write_card
 from hf_daod.hub.upload import check_access, push
 from hf_daod.recipe import inputs
 from hf_daod.recipe.config import Recipe
@@ -21,7 +22,8 @@ from hf_daod.recipe.lengths import epoch_steps, stage_steps
 from hf_daod.recipe.processes import checked_accelerator, uses_bf16
 from hf_daod.recipe.record import RunRecord, locked
 from hf_daod.recipe.stages import Stages, export
-from hf_daod.recipe.summary import summarise
+from hf_daod.recipe.summary import stage_before, summarise
+from hf_daod.report.writing import write_report
 from hf_daod.run_folder import START, RunFolder
 from hf_daod.step import Scale
 
@@ -52,7 +54,11 @@ def _begin_or_continue(
 
 def _hand_over(stages: Stages, datasets: Mapping[str, Dataset], setup: dict[str, Any]) -> None:
     summary = summarise(stages.recipe, stages.record, datasets, setup)
-    write_text(stages.folder.summary, json.dumps(summary, indent=1))
+    first = stage_before(stages.recipe, stages.record)
+    after, preprocessing = stages.load(list(stages.record.steps)[-1])
+    write_card(summary, stages.folder.model)
+    write_report(stages.folder, summary, stages.load(first)[0] if first else None, after, preprocessing, datasets)
+    write_text(stages.folder.summary, json.dumps(summary, indent=1))  # last, since it marks the run as finished
 
 
 def _show(summary: dict[str, Any], folder: RunFolder) -> None:
