@@ -1,0 +1,89 @@
+"""`hf-daod predict`."""
+
+import logging
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+from rich.console import Console
+from rich.progress import track
+
+from hf_daod.data.opening import check_images, open_dataset
+from hf_daod.data.splits import ALL_SPLITS
+from hf_daod.errors import UserError, require
+from hf_daod.facts import CONFIDENT
+from hf_daod.flags import call_with_flags, data_options
+from hf_daod.prediction.folder import ANNOTATIONS, DETECTIONS, PICTURES, check_output, replacing
+from hf_daod.prediction.sources import fetched_once, with_distinct_ids, with_own_ids
+
+if TYPE_CHECKING:
+    from hf_daod.prediction.objects import Prediction
+
+logger = logging.getLogger(__name__)
+
+
+def predict(
+    model: str | os.PathLike,
+    data: str | os.PathLike,
+    output: str | os.PathLike | None = None,
+    threshold: float = CONFIDENT,
+    pictures: bool = False,
+    class_map: dict[str, str | None] | None = None,
+    attention: Literal["auto", "numba", "triton", "hub", "torch"] = "auto",
+    **options: Any,
+) -> "list[Prediction] | Path":
+    """Detect objects in images.
+
+    Gives the output folder, or without one a prediction for each image.
+
+    Args:
+        model: A model folder, a run's output folder or a Hub id.
+        data: An image, a folder or any dataset. All its splits are taken, unless --split names some.
+        output: The folder for detections.json and annotations.json. Without it the objects are printed.
+        threshold: The score above which a box counts as an object. detections.json holds the fainter ones too.
+        pictures: Also write each image with its boxes.
+        class_map: Renames the data's classes, so that the model's get their category ids.
+        attention: The attention backend.
+    """
+    require(0 <= threshold <= 1, "threshold", "from 0 to 1")
+    if pictures and output is None:
+        raise UserError("--pictures needs --output, the folder to write them in.")
+    location, reading = os.fspath(data), data_options(options)
+    reading = replace(reading, split=reading.split or ALL_SPLITS)
+    dataset = open_dataset(location, reading, labels=False)
+    folder = None if output is None else Path(output).expanduser()
+    names = [DETECTIONS, ANNOTATIONS] + [PICTURES] * pictures
+    if folder is not None:
+        check_output(folder, names, [location, reading.images or location])
+    check_images(dataset)
+
+    # torch takes seconds to import, and the help or a mistake above doesn't need it.
+    from hf_daod.evaluation.inference import detect
+    from hf_daod.modeling.storage import load_for_inference
+    from hf_daod.prediction.objects import confident
+    from hf_daod.prediction.writers import write_results
+
+    detector, preprocessing = load_for_inference(str(model), attention)
+    classes = detector.classes
+    if folder is None:
+        return [confident(result, classes, threshold) for result in detect(detector, preprocessing, dataset)]
+    dataset, category_ids = with_own_ids(dataset, location, reading, classes, class_map or {})
+    results = detect(detector, preprocessing, fetched_once(with_distinct_ids(dataset)))
+    console = Console(stderr=True)
+    shown = track(results, "predict", dataset.size, console=console, transient=True, disable=not console.is_terminal)
+    with replacing(folder, names) as drafts:
+        images, objects = write_results(shown, drafts, classes, category_ids, threshold)
+    logger.info("Images: %d. Objects above %g: %d.", images, threshold, objects)
+    return folder
+
+
+def main(argv: Sequence[str]) -> None:
+    outcome, _ = call_with_flags(predict, argv)
+    if isinstance(outcome, Path):
+        print(f"Results: {outcome}")
+        return
+    for found in outcome:
+        for name, score, box in zip(found.names, found.scores, found.boxes, strict=True):
+            print(found.image, name, f"{score:.3f}", *(f"{side:.1f}" for side in box), sep="\t")
