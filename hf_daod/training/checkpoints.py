@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from hf_daod.errors import UserError
-from hf_daod.files import atomic
+from hf_daod.files import atomic, remove_drafts
 
 logger = logging.getLogger(__name__)
 
@@ -51,14 +51,15 @@ class Checkpoints:
 
     def latest(self) -> Checkpoint | None:
         """The newest whole checkpoint. A damaged one is set aside, so that it never counts among those kept."""
+        remove_drafts(self.folder)  # the step of a save that was killed may never be saved again
         for path in self._paths():
             try:
                 with safe_open(path, "pt") as file:
-                    header = file.metadata()
-            except SafetensorError as error:
-                logger.warning("%s is damaged (%s). Falling back to the checkpoint before it.", path, error)
+                    header = file.metadata() or {}
+                require_known_format(int(header["format_version"]), path)
+                return Checkpoint(path, json.loads(header["state"]))
+            except (SafetensorError, KeyError, ValueError) as error:
                 path.replace(path.with_suffix(".damaged"))
-                continue
-            require_known_format(int(header["format_version"]), path)
-            return Checkpoint(path, json.loads(header["state"]))
+                before = "the checkpoint before it" if self._paths() else "the start of the stage"
+                logger.warning("%s is damaged (%s). Falling back to %s.", path, error, before)
         return None
