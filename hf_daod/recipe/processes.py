@@ -19,7 +19,7 @@ _PROCESS_TIMEOUT = timedelta(minutes=60)
 def new_accelerator(trackers: list[str] | None = None, folder: Path | None = None) -> Any:
     return Accelerator(
         mixed_precision="no",  # the learner sets autocast itself, since Accelerate's choice can't change in a process
-        log_with=trackers,
+        log_with=trackers or None,  # an empty list draws a warning
         project_dir=folder,
         kwargs_handlers=[
             InitProcessGroupKwargs(timeout=_PROCESS_TIMEOUT),

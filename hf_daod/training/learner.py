@@ -1,12 +1,13 @@
 """One optimiser step of any method: precision, accumulation, DDP, clipping, and skipping what is not finite."""
 
 import math
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from hf_daod import distributed
 from hf_daod.errors import UserError
@@ -29,11 +30,24 @@ def explaining_memory() -> Iterator[None]:
         ) from error
 
 
+class _Replica(nn.Module):
+    """What DDP wraps. Unless some parameter is unused, every process warns that looking for them is a waste."""
+
+    def __init__(self, method: Method) -> None:
+        super().__init__()
+        self.method, self.unused = method, nn.Parameter(torch.zeros(1))
+
+    def forward(self, lesson: Any, step: Step) -> dict[str, Tensor]:
+        return self.method(lesson, step)
+
+
 class Learner:
     def __init__(self, accelerator: Any, method: Method, config: OptimizerConfig, bf16: bool = False) -> None:
         self.method, self.bf16, self._accelerator = method.to(accelerator.device), bf16, accelerator
         self.optimizer = Optimizer(method, config)
-        self._replicated = accelerator.prepare_model(method)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated")  # Accelerate has no other name yet
+            self._replicated = accelerator.prepare_model(_Replica(method))
 
     def _autocast(self) -> torch.autocast:
         return torch.autocast(self._accelerator.device.type, torch.bfloat16, self.bf16, cache_enabled=False)
@@ -66,6 +80,9 @@ class Learner:
         with self.inference():
             lessons = [lesson for batch in batches for lesson in self.method.lessons(batch, step)]
         step.reduce()
+        # Live batch norm takes a batch into its statistics before the loss is known.
+        student = self.method.student
+        statistics = {buffer: buffer.clone() for buffer in student.buffers()} if student.from_scratch else {}
         names = self._backward(lessons, step)
         step.reduce()
         step.logs |= {name: step[name] for name in names}
@@ -74,6 +91,9 @@ class Learner:
         finite = math.isfinite(loss) and math.isfinite(norm)
         if finite:
             self.optimizer.step(rate)
+        else:
+            for buffer, before in statistics.items():
+                buffer.copy_(before)
         self.optimizer.clear()
         if finite:
             with self.inference():
