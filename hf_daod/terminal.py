@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import sys
 import time
 from collections.abc import Iterator
@@ -9,7 +10,9 @@ from contextlib import contextmanager
 
 from hf_daod.errors import UserError
 
-_SECONDS_FOR_MAIN_TO_FAIL = 5
+_SECONDS_FOR_MAIN_TO_FAIL = 15  # it must have exited, and on a busy machine that alone takes seconds
+# How gloo and NCCL report that a peer has gone. Gloo's error has no class of its own.
+_LOST_PEER = re.compile(r"gloo.*(closed by peer|reset by peer|Broken pipe)|NCCL.*remote process exited", re.DOTALL)
 
 
 def _is_main_process() -> bool:
@@ -34,6 +37,12 @@ def as_command() -> Iterator[None]:
             # Most mistakes reach every process. If this one does, the launcher ends the wait and it is told once.
             time.sleep(_SECONDS_FOR_MAIN_TO_FAIL)
         sys.exit(f"error: {error}")
+    except RuntimeError as error:
+        if not _LOST_PEER.search(str(error)):
+            raise
+        # A traceback from every survivor would bury the message of the process that failed.
+        message = "Another process of this run has ended. The same command resumes from the last checkpoint."
+        sys.exit(message if _is_main_process() else 1)
     except KeyboardInterrupt as interruption:
         if _is_main_process():
             print(str(interruption) or "Interrupted.", file=sys.stderr)

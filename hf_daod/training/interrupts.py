@@ -6,6 +6,10 @@ import threading
 from types import FrameType
 from typing import Any
 
+# SIGKILL ends a launcher but not its processes, which would train on unseen and hold the output folder. It is noted
+# on import, since by the time that a stage begins, the parent may already be whatever adopts orphans.
+_LAUNCHER = os.getppid() if {"ACCELERATE_MIXED_PRECISION", "TORCHELASTIC_RUN_ID"} & os.environ.keys() else None
+
 
 class Interrupted(KeyboardInterrupt):
     """The run was asked to stop, and has saved itself."""
@@ -17,13 +21,10 @@ class StopRequests:
     def __init__(self) -> None:
         self._signals: set[int] = set()
         self._previous: dict[int, Any] = {}
-        # SIGKILL ends a launcher but not its processes, which would train on unseen and hold the output folder.
-        launched = "ACCELERATE_MIXED_PRECISION" in os.environ or "TORCHELASTIC_RUN_ID" in os.environ
-        self._launcher = os.getppid() if launched else None
 
     @property
     def requested(self) -> bool:
-        return bool(self._signals) or self._launcher not in (None, os.getppid())
+        return bool(self._signals) or _LAUNCHER not in (None, os.getppid())
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
         if number == signal.SIGINT and number in self._signals:

@@ -36,7 +36,7 @@ class Journal:
 
     def record(self, stage: str, step: int, values: dict[str, float]) -> None:
         """`step` counts from the start of the first stage."""
-        if not distributed.is_main():
+        if not values or not distributed.is_main():
             return
         finite = {name: float(value) for name, value in values.items() if math.isfinite(value)}
         try:
