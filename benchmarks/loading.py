@@ -107,9 +107,7 @@ def main() -> None:
             title = f"{width} x {height} {suffix}, {paths[0].stat().st_size / 1e6:.2f} MB"
             print(f"{title:<28}{plain:>8.1f}{ours:>8.1f}{ours / plain:>7.1f}x")
             if options.device == "cuda":
-                print(
-                    f"  DRU at batch 8 from these files keeps the GPU busy {gpu_busy_share(Path(folder)):.0%} of the time"
-                )
+                print(f"  GPU busy in DRU at batch 8: {gpu_busy_share(Path(folder)):.0%} of the time")
 
 
 if __name__ == "__main__":

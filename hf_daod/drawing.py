@@ -18,7 +18,7 @@ _IGNORED = ("ignored", (170, 170, 170))
 
 def class_colour(label: int) -> tuple[int, int, int]:
     """A light colour that black text is legible on."""
-    red, green, blue = colorsys.hsv_to_rgb((0.12 + label * _GOLDEN_RATIO) % 1, 0.7, 1)
+    red, green, blue = colorsys.hsv_to_rgb((0.12 + label * _GOLDEN_RATIO) % 1, 0.55, 1)
     return round(255 * red), round(255 * green), round(255 * blue)
 
 

@@ -39,13 +39,20 @@ def overview(summary: Mapping[str, Any]) -> dict[str, str]:
     return rows
 
 
-def settings(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+def by_flag(options: Mapping[str, Any]) -> dict[str, Any]:
+    """A recipe's options with their groups spelled out, as in `teacher.alpha`."""
+    flags: dict[str, Any] = {}
+    for name, value in options.items():
+        is_group = isinstance(value, dict) and name != "class_map"
+        flags |= {f"{name}.{key}": each for key, each in value.items()} if is_group else {name: value}
+    return flags
+
+
+def settings(options: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     """Each option that is set, by its flag."""
-    for name, value in values.items():
-        if isinstance(value, dict) and name != "class_map":
-            yield from settings(value, f"{prefix}{name}.")
-        elif value not in (None, {}):
-            yield prefix + name, value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    for flag, value in by_flag(options).items():
+        if value not in (None, {}):
+            yield flag, value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
 def score_columns(summary: Mapping[str, Any]) -> dict[str, dict[str, Any]]:

@@ -37,6 +37,21 @@ def explaining_flags(parser: ArgumentParser) -> Iterator[None]:
         raise UserError(f"{parser.prog} has no option {flag}.{hint}") from error
 
 
+def with_switch_values(parser: ArgumentParser, argv: Sequence[str]) -> list[str]:
+    """Let a bare `--public` mean `--public true`."""
+    switches = {
+        flag
+        for action in parser._actions
+        if getattr(action, "_typehint", None) is bool
+        for flag in action.option_strings
+    }
+    following = [*argv[1:], "--"]
+    return [
+        f"{word}=true" if word in switches and after.startswith("--") else word
+        for word, after in zip(argv, following, strict=False)
+    ]
+
+
 def data_options(given: dict[str, Any]) -> DataOptions:
     """From a command's remaining keywords."""
     known = [field.name for field in fields(DataOptions)]
@@ -54,7 +69,7 @@ def call_with_flags(
     parameters = inspect.signature(function).parameters
     if positional:
         parser.add_function_arguments(
-            function, as_positional=True, skip=set(parameters) - set(positional), as_group=False
+            function, as_positional=True, skip={name for name in parameters if name not in positional}, as_group=False
         )
     parser.add_function_arguments(function, skip={*positional, "options"}, as_group=False)
     if "options" in parameters:
@@ -62,6 +77,6 @@ def call_with_flags(
     if json:
         parser.add_argument("--json", action="store_true", help="Print only JSON on standard output.")
     with explaining_flags(parser):
-        values = parser.parse_args(list(argv)).as_dict()
+        values = parser.parse_args(with_switch_values(parser, argv)).as_dict()
     wants_json = values.pop("json", False)
     return function(**values), wants_json

@@ -39,8 +39,8 @@ class Targets:
     ) -> "Targets":
         """Join one tensor an image."""
         scores = [torch.ones(len(each)) for each in labels] if scores is None else scores
-        padded = (pad_sequence(list(field), batch_first=True) for field in (boxes, labels, scores))
-        return cls(*padded, counts=tuple(len(each) for each in labels))  # type: ignore[misc]
+        padded = [pad_sequence(list(field), batch_first=True) for field in (boxes, labels, scores)]
+        return cls(padded[0], padded[1], padded[2], tuple(len(each) for each in labels))
 
     def to(self, device: torch.device) -> "Targets":
         boxes, labels, scores = (t.to(device, non_blocking=True) for t in (self.boxes, self.labels, self.scores))

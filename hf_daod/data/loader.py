@@ -55,7 +55,7 @@ class Loader:
         return int(np.random.SeedSequence([*self.seed, zlib.crc32(stream.encode()), *parts]).generate_state(1)[0])
 
     def _first_readable(self, stream: str, records: list[Record], seed: int) -> tuple[Sample | None, dict[str, str]]:
-        unreadable = {}
+        unreadable: dict[str, str] = {}
         for record in records:
             try:
                 return make_sample(record, self.views[stream], self.preprocessing, seed), unreadable
@@ -63,7 +63,7 @@ class Loader:
                 unreadable[f"{stream}: {record.name}"] = str(error)
         return None, unreadable
 
-    def _jobs(self, stream: str, start: Any) -> Iterator[tuple[Any, list[Callable[[], Any]]]]:
+    def _jobs(self, stream: str, start: Any) -> Iterator[tuple[Any, Sequence[Callable[[], Any]]]]:
         """For each batch, the position after it and one job for each of this process's images."""
         rank, processes = distributed.rank(), distributed.world_size()
         share = self.batch_size // processes
@@ -119,7 +119,7 @@ class Loader:
         streams = {stream: self._samples(stream, start.get(stream)) for stream in self.views}
         try:
             while True:
-                position, samples, unreadable = {}, {}, {}
+                position, samples, unreadable = {}, {}, dict[str, str]()
                 for stream, batches in streams.items():
                     position[stream], samples[stream], reasons = next(batches)
                     unreadable |= reasons

@@ -2,7 +2,7 @@
 
 import queue
 import threading
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
@@ -11,7 +11,7 @@ Result = TypeVar("Result")
 
 
 def prefetched(
-    groups: Iterable[tuple[Tag, list[Callable[[], Result]]]], workers: int, ahead: int = 3
+    groups: Iterable[tuple[Tag, Sequence[Callable[[], Result]]]], workers: int, ahead: int = 3
 ) -> Generator[tuple[Tag, list[Result]], None, None]:
     """Yield each group's tag and results. With workers, `groups` too is read in a thread: it may wait on a network."""
     if not workers:

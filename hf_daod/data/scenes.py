@@ -42,7 +42,7 @@ def _colour(rng: np.random.Generator, low: int = 20, high: int = 235) -> Colour:
 
 
 def _near(rng: np.random.Generator, colour: Colour, spread: int = 20) -> Colour:
-    red, green, blue = (colour + rng.integers(-spread, spread) + rng.integers(-6, 7, 3)).clip(0, 255).tolist()
+    red, green, blue = (np.array(colour) + rng.integers(-spread, spread) + rng.integers(-6, 7, 3)).clip(0, 255).tolist()
     return red, green, blue
 
 
@@ -126,7 +126,7 @@ def make_scene(rng: np.random.Generator, foggy: bool) -> Scene:
         canvas.frame, canvas.distance = (left, top, width, height), _distance(top + height, horizon)
         _KINDS[kind][0](canvas, rng)
         objects.append((kind, (left + width / 2) / WIDTH, (top + height / 2) / HEIGHT, width / WIDTH, height / HEIGHT))
-    pixels = np.asarray(canvas.colours.reduce(_OVERSAMPLING), np.float32)
+    pixels: np.ndarray = np.asarray(canvas.colours.reduce(_OVERSAMPLING), np.float32)
     if foggy:
         # Koschmieder's law: with distance, an object's own light gives way to the air's.
         through = np.exp(-rng.uniform(*_FOG_DENSITY) * np.asarray(canvas.distances.reduce(_OVERSAMPLING)))[..., None]

@@ -58,7 +58,7 @@ class Tree:
     @cached_property
     def _below_root(self) -> list[str]:
         files: list[str] = []
-        for found in _walk(str(self.root), ()):
+        for found in files_by_folder(str(self.root), ()):
             files += found
             if len(files) > MAX_FILES:
                 raise UserError(f"{self.root} is past the limit of {MAX_FILES:,} files. Give a folder inside it.")
@@ -75,7 +75,7 @@ def _root_of_file(file: Path) -> Path:
     return next((folder.parent for folder in file.parents[:2] if folder.name.lower() in _LABEL_FOLDERS), file.parent)
 
 
-def _walk(folder: str, ancestors: tuple[tuple[int, int], ...]) -> Iterator[list[str]]:
+def files_by_folder(folder: str, ancestors: tuple[tuple[int, int], ...]) -> Iterator[list[str]]:
     """The files of each folder. Links are followed, except back to a folder that the walk is in."""
     if len(ancestors) > MAX_DEPTH:
         raise UserError(f"{folder} is past the limit of {MAX_DEPTH} nested folders. Give a folder nearer the images.")
@@ -97,4 +97,4 @@ def _walk(folder: str, ancestors: tuple[tuple[int, int], ...]) -> Iterator[list[
         raise UserError(f"Can't list {folder}: {error.strerror}. Make it readable or move it away.") from error
     yield sorted(files)
     for inner in sorted(folders):
-        yield from _walk(inner, (*ancestors, identity))
+        yield from files_by_folder(inner, (*ancestors, identity))

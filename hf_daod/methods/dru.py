@@ -1,4 +1,4 @@
-"""Dynamic Retraining-Updating (Khanh et al., ECCV 2024): a mean teacher that learns only from a student that improves."""
+"""Dynamic Retraining-Updating (Khanh et al., ECCV 2024): the teacher follows only a student that improves."""
 
 from dataclasses import dataclass, replace
 from typing import Any, Literal
@@ -8,7 +8,7 @@ from torch import Tensor
 
 from hf_daod import distributed
 from hf_daod.data.views import View
-from hf_daod.errors import UserError, require
+from hf_daod.errors import require
 from hf_daod.losses.detection import detection_loss
 from hf_daod.methods.mean_teacher import MeanTeacher, TeacherConfig
 from hf_daod.modeling.detector import Detector, Part, Stem
@@ -79,8 +79,6 @@ def uncertainty(predictions: Predictions) -> Tensor:
 class Dru(MeanTeacher):
     def __init__(self, student: Detector, teacher: TeacherConfig, config: DruConfig) -> None:
         super().__init__(student, teacher)
-        if config.dynamic and student.stock.config.decoder_layers < 2:
-            raise UserError("DRU compares decoder layers, and this detector has one. Pass --dru.dynamic false.")
         block = config.mask_block if config.masked_view else None
         self.views = {"target": View(strong=True, mask_block=block, mask_ratio=config.mask_ratio)}
         self.config = config

@@ -33,13 +33,14 @@ class DetectorConfig:
     encoder_layers: int = 6
     """Encoder layers."""
     decoder_layers: int = 6
-    """Decoder layers. DRU needs at least two."""
+    """Decoder layers, at least two."""
     queries: int = 300
     """The most objects that one image can give."""
 
     def __post_init__(self) -> None:
-        for name in ("width", "feedforward", "heads", "encoder_layers", "decoder_layers", "queries"):
+        for name in ("width", "feedforward", "heads", "encoder_layers", "queries"):
             require(getattr(self, name) > 0, f"detector.{name}", "positive")
+        require(self.decoder_layers >= 2, "detector.decoder_layers", "2 or more")  # transformers can't build one
         require(self.width % 32 == 0 == self.width % self.heads, "detector.width", "a multiple of 32 and of the heads")
 
 

@@ -204,7 +204,7 @@ class Detector(nn.Module):
         return memory
 
     def _propose(self, memory: Memory) -> tuple[Tensor, Tensor, Predictions]:
-        """A two-stage detector's query embeddings and reference boxes, with the proposals that they were chosen from."""
+        """A two-stage detector's query embeddings and reference boxes, and the proposals behind them."""
         model, tokens = self.stock.model, memory.tokens
         padding = tokens.new_zeros(tokens.shape[:2], dtype=torch.bool) if memory.valid is None else ~memory.valid
         with torch.autocast(tokens.device.type, enabled=False):

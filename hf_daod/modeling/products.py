@@ -152,7 +152,7 @@ class _Convolution(torch.autograd.Function):
 
 def convolve(
     x: Tensor,
-    layer: torch.nn.Conv2d,
+    layer: Any,
     weight: Tensor,
     bias: Tensor | None,
     residual: Tensor | None = None,

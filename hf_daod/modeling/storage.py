@@ -1,5 +1,6 @@
 """Stock transformers folders: config, safetensors and processor."""
 
+import os
 from pathlib import Path
 from typing import Any
 
@@ -35,7 +36,7 @@ def _load_preprocessing(location: str) -> Preprocessing:
 
 def load_model(location: str | Path) -> tuple[Any, Preprocessing]:
     """The stock model in a folder or on the Hub, in float32, and its processor's settings."""
-    location = str(location)
+    location = os.path.expanduser(location)
     if Path(location, "model", "config.json").is_file():  # a run's output folder
         location = str(Path(location, "model"))
     if not Path(location, "config.json").is_file() and (

@@ -4,6 +4,7 @@ all:
   image_size: 800
   max_image_size: 1333
   classes: [person, rider, car, truck, bus, train, motorcycle, bicycle]
+  class_map: {pedestrian: person, motor: motorcycle, bike: bicycle}  # for BDD100k converted to COCO
   score_classes: [person, rider, car, truck, bus, motorcycle, bicycle]
   source_options: {fog: 0}
   target_options: {filter: timeofday=daytime}

@@ -46,7 +46,7 @@ def run_demo(given: Recipe, argv: Sequence[str]) -> dict[str, Any]:
 
     stages = given.plan()
     streams = {stream for stage in stages for stream in stage.streams}
-    settings = {"output": str(output), "val": foggy if "target" in streams else clear}
+    settings: dict[str, Any] = {"output": str(output), "val": foggy if "target" in streams else clear}
     settings |= {stream: clear if stream == "source" else foggy for stream in streams}
     source = _configure(SourceOnlyRecipe, {name: getattr(given, name) for name in _SHARED_WITH_SOURCE_RUN})
     if stages[0].streams == ("source",):

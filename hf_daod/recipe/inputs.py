@@ -2,13 +2,16 @@
 
 import itertools
 import logging
+import re
 from contextlib import suppress
+from dataclasses import fields
 
 import torch
 
 from hf_daod.data.classes import MatchedDataset, class_key, distinct_names, mapped_names, match_classes
 from hf_daod.data.images import UnreadableImage, image_size
 from hf_daod.data.opening import check_images, open_dataset
+from hf_daod.data.options import DataOptions
 from hf_daod.data.records import Dataset
 from hf_daod.errors import UserError, require
 from hf_daod.evaluation.scoring import scored_labels
@@ -44,22 +47,25 @@ def check_flags(recipe: Recipe) -> None:
         raise UserError(f"{recipe.name} needs --model, the detector to adapt. hf-daod source_only trains one.")
 
 
+def _open(recipe: Recipe, role: str) -> Dataset:
+    location, options = getattr(recipe, role), getattr(recipe, f"{role}_options")
+    try:
+        dataset = open_dataset(location, options, purpose="val" if role == "val" else "train", labels=role != "target")
+        if role != "target" and not dataset.classes:
+            raise UserError(f"{location} has no labels. Only --target may be a bare folder of images.")
+        check_images(dataset)
+    except UserError as error:
+        # Readers name their options as the commands with one dataset have them.
+        flags = "|".join(option.name for option in fields(DataOptions))
+        raise UserError(f"--{role}: " + re.sub(rf"--({flags})\b", rf"--{role}_options.\1", str(error))) from error
+    count = "a stream" if dataset.size is None else f"{dataset.size:,} images"
+    logger.info("%s: %s (%s), %s.", role, dataset.name, dataset.format, count)
+    return dataset
+
+
 def open_data(recipe: Recipe) -> dict[str, Dataset]:
     """By flag: "source", "target" and "val", where given. The target is opened without its labels."""
-    datasets = {}
-    for role in ("source", "target", "val"):
-        if (location := getattr(recipe, role)) is not None:
-            options = getattr(recipe, f"{role}_options")
-            dataset = open_dataset(
-                location, options, purpose="val" if role == "val" else "train", labels=role != "target"
-            )
-            if role != "target" and not dataset.classes:
-                raise UserError(f"--{role} {location} has no labels. Only --target may be a bare folder of images.")
-            check_images(dataset)
-            count = "a stream" if dataset.size is None else f"{dataset.size:,} images"
-            logger.info("%s: %s (%s), %s.", role, dataset.name, dataset.format, count)
-            datasets[role] = dataset
-    return datasets
+    return {role: _open(recipe, role) for role in ("source", "target", "val") if getattr(recipe, role) is not None}
 
 
 def with_classes(recipe: Recipe, datasets: dict[str, Dataset], classes: tuple[str, ...]) -> dict[str, Dataset]:

@@ -9,7 +9,7 @@ from typing import Any
 import yaml
 
 from hf_daod.errors import UserError, suggestion
-from hf_daod.flags import explaining_flags, new_parser
+from hf_daod.flags import explaining_flags, new_parser, with_switch_values
 from hf_daod.recipe.config import Recipe
 
 PRESETS = ("city2foggy", "city2bdd", "sim2city")
@@ -56,7 +56,7 @@ def parse(recipe: type[Recipe], argv: Sequence[str]) -> Recipe:
         else:
             flags.append(word)
     with explaining_flags(parser):
-        values = parser.parse_args(configs + flags)
+        values = parser.parse_args(configs + with_switch_values(parser, flags))
     values.pop("config", None)
     try:
         return recipe(**vars(parser.instantiate(values)))

@@ -13,6 +13,7 @@ from filelock import FileLock, Timeout
 
 from hf_daod import distributed
 from hf_daod.errors import UserError
+from hf_daod.facts import by_flag
 from hf_daod.files import write_text
 from hf_daod.recipe.config import Recipe
 from hf_daod.run_folder import RunFolder
@@ -35,14 +36,6 @@ def settings_of(recipe: Recipe) -> dict[str, Any]:
         if settings[name] is not None and os.path.exists(os.path.expanduser(settings[name])):
             settings[name] = os.path.abspath(os.path.expanduser(settings[name]))
     return settings
-
-
-def _by_flag(settings: dict[str, Any]) -> dict[str, Any]:
-    flags = {}
-    for name, value in settings.items():
-        is_group = isinstance(value, dict) and name != "class_map"
-        flags |= {f"{name}.{key}": each for key, each in value.items()} if is_group else {name: value}
-    return flags
 
 
 @dataclass
@@ -92,7 +85,7 @@ class RunRecord:
 
     def continue_as(self, recipe: Recipe, steps: dict[str, int], folder: RunFolder) -> None:
         """Refuse a command that describes another run. One that asks for more steps lengthens the last stage."""
-        then, resolved, now = _by_flag(self.requested), _by_flag(self.resolved), _by_flag(settings_of(recipe))
+        then, resolved, now = by_flag(self.requested), by_flag(self.resolved), by_flag(settings_of(recipe))
         differences = [
             f"--{flag} was {json.dumps(then[flag])} and is now {json.dumps(value)}"
             for flag, value in now.items()

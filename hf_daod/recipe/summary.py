@@ -3,6 +3,7 @@
 import os
 from collections.abc import Mapping
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
 from hf_daod.data.records import Dataset
@@ -23,8 +24,9 @@ def stage_before(recipe: Recipe, record: RunRecord) -> str | None:
 def _base_model(recipe: Recipe) -> dict[str, Any]:
     if recipe.model is None:
         return {"name": recipe.backbone or PAPER_BACKBONE, "kind": "backbone"}
-    if os.path.exists(recipe.model):
-        return {"name": os.path.basename(os.path.abspath(recipe.model)), "kind": "folder"}
+    folder = Path(os.path.abspath(os.path.expanduser(recipe.model)))
+    if folder.exists():
+        return {"name": folder.parent.name if folder.name == "model" else folder.name, "kind": "folder"}
     return {"name": recipe.model, "kind": "hub"}
 
 

@@ -51,7 +51,7 @@ class DynamicThresholds(nn.Module):
         self.seen = nn.Buffer(torch.zeros(2, classes))  # `matched_confidence`, summed since the last update
 
     def observe(self, confidence: Tensor) -> None:
-        self.seen += confidence.view_as(self.seen).to(self.seen)
+        self.seen.add_(confidence.view_as(self.seen).to(self.seen))
 
     @property
     def mean_confidence(self) -> Tensor:

@@ -55,7 +55,7 @@ class Optimizer:
     def __init__(self, model: nn.Module, config: OptimizerConfig) -> None:
         self.config = config
         self.parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
-        slow = {p for module in model.modules() if hasattr(module, "slow_parameters") for p in module.slow_parameters()}
+        slow = {p for module in model.modules() for p in getattr(module, "slow_parameters", list)()}
         groups = [
             {"params": [p for p in self.parameters.values() if (p in slow) == is_slow], "factor": factor}
             for is_slow, factor in ((False, 1.0), (True, config.slow_factor))

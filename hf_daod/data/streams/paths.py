@@ -1,10 +1,10 @@
 """What a file's name says about it."""
 
-import os
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
 from hf_daod.data.images import is_hidden
+from hf_daod.data.tree import files_by_folder
 
 CONTAINERS = {".parquet": "parquet", ".tar": "webdataset", ".zip": "zip"}  # the format of each suffix
 FIFTYONE_INDEX = "samples.json"
@@ -30,7 +30,5 @@ def is_visible(path: str) -> bool:
 
 def walk(folder: Path) -> Iterator[str]:
     """The visible files, relative to `folder`, with forward slashes."""
-    for parent, folders, names in os.walk(folder, followlinks=True):
-        folders[:] = filter(is_visible, folders)
-        prefix = Path(parent).relative_to(folder)
-        yield from ((prefix / name).as_posix() for name in filter(is_visible, names))
+    for files in files_by_folder(str(folder), ()):
+        yield from (Path(file).relative_to(folder).as_posix() for file in files)
