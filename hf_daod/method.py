@@ -9,6 +9,7 @@ from hf_daod.data.views import View
 from hf_daod.modeling.detector import Detector
 from hf_daod.step import Step
 from hf_daod.structures import Batch
+from hf_daod.teaching.probe import Probe
 
 
 class Method(nn.Module):
@@ -23,6 +24,10 @@ class Method(nn.Module):
     def __init__(self, student: Detector) -> None:
         super().__init__()
         self.student = student
+
+    def begin(self, probe: Probe) -> dict[str, str]:
+        """Before the first step of a stage with target images: suit the method to them, and say what was chosen."""
+        return {}
 
     def lessons(self, batch: Batch, step: Step) -> Sequence[Any]:
         """Without gradients: label the batch and count what the losses divide by.

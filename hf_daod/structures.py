@@ -76,6 +76,7 @@ class TargetBatch:
     strong: Images
     masked: Images | None = None
     seeds: tuple[int, ...] = ()  # one an image, for a method's own random choices
+    hints: Targets | None = None  # another model's detections, from --pseudo_labels; on the host
 
 
 @dataclass(frozen=True)

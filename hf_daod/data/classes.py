@@ -59,23 +59,28 @@ def mapped_names(dataset: Dataset, class_map: ClassMap = NO_MAP) -> tuple[str, .
     return names
 
 
-def match_classes(dataset: Dataset, names: Sequence[str], class_map: ClassMap = NO_MAP) -> Dataset:
-    """A view of the data whose classes are `names`. The map renames, merges and drops (None) the data's classes."""
-    renamed = _renamed(dataset.classes, class_map)
+def label_table(data: str, classes: Sequence[str], names: Sequence[str], class_map: ClassMap) -> np.ndarray:
+    """`new_labels` for the mapped classes of `data`, which must share one with `names`."""
+    renamed = _renamed(classes, class_map)
     labels = new_labels(renamed, names)
     if not (labels >= 0).any():
         raise UserError(
-            f"{dataset.name} and the detector share no class. The data has: {', '.join(dataset.classes) or 'none'}. "
+            f"{data} and the detector share no class. The data has: {', '.join(classes) or 'none'}. "
             f"The detector has: {', '.join(names)}. Rename the data's classes with --class_map."
         )
     unmatched = [name for name, label in zip(renamed, labels[:-1], strict=True) if name and label == NO_CLASS]
     if unmatched:
         logger.warning(
             "%s: leaving out the classes that the detector lacks: %s. --class_map can rename them.",
-            dataset.name,
+            data,
             ", ".join(distinct_names(unmatched)),
         )
-    return MatchedDataset(dataset, tuple(names), labels)
+    return labels
+
+
+def match_classes(dataset: Dataset, names: Sequence[str], class_map: ClassMap = NO_MAP) -> Dataset:
+    """A view of the data whose classes are `names`. The map renames, merges and drops (None) the data's classes."""
+    return MatchedDataset(dataset, tuple(names), label_table(dataset.name, dataset.classes, names, class_map))
 
 
 def _renamed(classes: Sequence[str], class_map: ClassMap) -> list[str | None]:

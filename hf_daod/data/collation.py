@@ -1,6 +1,7 @@
 """Samples to batches, on the device."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -8,6 +9,20 @@ from torch import Tensor
 from hf_daod.data.views import Sample
 from hf_daod.preprocessing import Preprocessing
 from hf_daod.structures import Images, Size, SourceBatch, TargetBatch, Targets
+
+# Resized pixels in a batch for inference. A CPU is fastest while its activations stay in cache.
+_BATCH_PIXELS = {"cpu": 400_000}
+_ACCELERATOR_BATCH_PIXELS = 8_000_000
+
+
+def batches_of_one_size(sizes: Sequence[Size], device: torch.device) -> Iterator[list[int]]:
+    """Indices for inference without padding, which would change the predictions."""
+    by_size = defaultdict(list)
+    for index, size in enumerate(sizes):
+        by_size[size].append(index)
+    for (height, width), indices in by_size.items():
+        count = max(1, _BATCH_PIXELS.get(device.type, _ACCELERATOR_BATCH_PIXELS) // (height * width))
+        yield from (indices[start : start + count] for start in range(0, len(indices), count))
 
 
 def to_unit(pixels: Tensor, device: torch.device) -> Tensor:
@@ -41,12 +56,15 @@ def _strong(samples: Sequence[Sample], images: Sequence[Tensor]) -> list[Tensor]
     return [s.photometry.apply(image) if s.photometry else image for s, image in zip(samples, images, strict=True)]
 
 
+def _targets(samples: Sequence[Sample]) -> Targets:
+    return Targets.stack([s.boxes for s in samples], [s.labels for s in samples], [s.scores for s in samples])
+
+
 def source_batch(
     samples: Sequence[Sample], preprocessing: Preprocessing, canvas: Size, device: torch.device
 ) -> SourceBatch:
     images = _strong(samples, [to_unit(sample.pixels, device) for sample in samples])
-    targets = Targets.stack([sample.boxes for sample in samples], [sample.labels for sample in samples])
-    return SourceBatch(normalise(images, preprocessing, canvas), targets.to(device))
+    return SourceBatch(normalise(images, preprocessing, canvas), _targets(samples).to(device))
 
 
 def target_batch(
@@ -56,4 +74,6 @@ def target_batch(
     strong = normalise(_strong(samples, images), preprocessing, canvas)
     keep = [sample.keep for sample in samples if sample.keep is not None]
     masked = None if block is None else mask_blocks(strong, keep, block)
-    return TargetBatch(normalise(images, preprocessing, canvas), strong, masked, tuple(s.seed for s in samples))
+    hints = _targets(samples) if any(len(sample.labels) for sample in samples) else None
+    seeds = tuple(sample.seed for sample in samples)
+    return TargetBatch(normalise(images, preprocessing, canvas), strong, masked, seeds, hints)

@@ -58,7 +58,9 @@ def read_json(path: str | Path, shape: Any, description: str) -> Any:
     try:
         return msgspec.json.decode(memoryview(content)[start:], type=shape, strict=False)
     except msgspec.ValidationError as error:
-        raise UserError(f"{path} doesn't fit {description}: {error}. Correct that entry, or set --format.") from error
+        raise UserError(
+            f"{path} doesn't fit {description}: {error}. Correct it, or check the file's format."
+        ) from error
     except msgspec.DecodeError as error:
         place = re.search(r"\(byte (\d+)\)", str(error))
         line = content.count(b"\n", 0, start + int(place[1]) if place else len(content.rstrip())) + 1

@@ -28,6 +28,7 @@ from hf_daod.structures import Batch
 Position = dict[str, Any]  # by stream: the batches drawn so far, and the dataset's cursor. Plain JSON.
 
 _MOST_UNREADABLE_IN_A_ROW = 50
+_CANVAS_STEP = 32  # pixels
 
 
 @dataclass(frozen=True)
@@ -106,6 +107,9 @@ class Loader:
         own = torch.stack([torch.tensor([sample.size for sample in each]).amax(0) for each in samples.values()])
         parts: list[dict[str, Any]] = [{} for _ in range(self.accumulation)]
         for (stream, each), canvas in zip(samples.items(), distributed.largest(own).tolist(), strict=True):
+            if self.views[stream].largest_side is not None:
+                # Each new shape costs oneDNN and cuDNN a plan for every layer, so random sizes share a few canvases.
+                canvas = [-(-side // _CANVAS_STEP) * _CANVAS_STEP for side in canvas]
             collate: Any = source_batch
             if stream == "target":
                 collate = partial(target_batch, block=self.views[stream].mask_block)

@@ -41,6 +41,7 @@ class Record:
     id: int | str  # the annotation file's own id, or else the position from 1
     image: Path | bytes | Callable[[], bytes]  # a file, its content, or a function that fetches the content
     annotations: Annotations | None  # None when the data has no labels or was opened without them
+    hints: Detections | None = None  # another model's detections on a target image, with boxes relative to it
 
 
 class Dataset(ABC):

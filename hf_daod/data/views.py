@@ -10,7 +10,7 @@ from torchvision.transforms.v2 import functional as TF
 from hf_daod.boxes import to_centres
 from hf_daod.data.augment import Photometry
 from hf_daod.data.images import decode
-from hf_daod.data.records import Record
+from hf_daod.data.records import Detections, Record
 from hf_daod.preprocessing import Preprocessing, size_rule
 from hf_daod.structures import Size
 
@@ -35,6 +35,7 @@ class Sample:
     pixels: Tensor  # (3, height, width) uint8
     boxes: Tensor  # (n, 4): centre and size, relative
     labels: Tensor
+    scores: Tensor  # 1 for a true label, and otherwise a hint's
     photometry: Photometry | None
     keep: Tensor | None  # (rows, columns) bool: the blocks that the masked view keeps
     seed: int
@@ -69,14 +70,19 @@ def _crop(pixels: Tensor, corners: Tensor, scale: float, rng: np.random.Generato
     return pixels[:, top : top + height, left : left + width], (moved / torch.tensor([width, height] * 2)).clamp(0, 1)
 
 
+def _objects(record: Record, size: Size) -> Detections:
+    """A source image's labels without its crowds, or a target image's hints. Boxes are relative."""
+    if (labelled := record.annotations) is not None:
+        single = ~labelled.crowd
+        return Detections(labelled.boxes[single] / (size[::-1] * 2), labelled.labels[single], np.ones(single.sum()))
+    return record.hints or Detections(np.zeros((0, 4)), np.zeros(0, np.int64), np.zeros(0))
+
+
 def make_sample(record: Record, view: View, preprocessing: Preprocessing, seed: int) -> Sample:
     rng = np.random.default_rng(seed)
     pixels = read_pixels(record)
-    corners, labels = torch.zeros(0, 4), torch.zeros(0, dtype=torch.int64)
-    if (objects := record.annotations) is not None:
-        height, width = _size(pixels)
-        corners = torch.from_numpy(objects.boxes[~objects.crowd] / (width, height, width, height)).float().clamp(0, 1)
-        labels = torch.from_numpy(objects.labels[~objects.crowd])
+    objects = _objects(record, _size(pixels))
+    corners = torch.from_numpy(objects.boxes).float().clamp(0, 1)
     if view.largest_side is not None:
         scale = view.largest_side / _PAPER_SIDES[-1]
         if rng.random() < 0.5:
@@ -92,4 +98,5 @@ def make_sample(record: Record, view: View, preprocessing: Preprocessing, seed: 
         keep = torch.from_numpy(rng.random(blocks) >= view.mask_ratio)
     photometry = Photometry.draw(rng) if view.strong else None
     left = (boxes[:, 2:] > 0).all(1)
-    return Sample(pixels, boxes[left], labels[left], photometry, keep, int(rng.integers(2**62)))
+    labels, scores = torch.from_numpy(objects.labels)[left], torch.from_numpy(objects.scores).float()[left]
+    return Sample(pixels, boxes[left], labels, scores, photometry, keep, int(rng.integers(2**62)))

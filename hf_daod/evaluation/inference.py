@@ -1,7 +1,6 @@
 """A detector's detections on many images, in their order and in bounded memory."""
 
 import itertools
-from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
@@ -11,7 +10,7 @@ import torch
 from torch import Tensor
 
 from hf_daod.boxes import to_corners
-from hf_daod.data.collation import normalise, to_unit
+from hf_daod.data.collation import batches_of_one_size, normalise, to_unit
 from hf_daod.data.prefetch import prefetched
 from hf_daod.data.records import Detections, Record
 from hf_daod.data.views import read_pixels, resize
@@ -20,10 +19,7 @@ from hf_daod.preprocessing import Preprocessing
 from hf_daod.structures import Predictions, Size
 
 MOST_DETECTIONS = 100
-_IMAGES_AT_A_TIME = 16  # are sorted into batches of one size, since padding would change the predictions
-# Resized pixels in a batch. A CPU is fastest while its activations stay in cache.
-_BATCH_PIXELS = {"cpu": 400_000}
-_ACCELERATOR_BATCH_PIXELS = 8_000_000
+_IMAGES_AT_A_TIME = 16  # are sorted into batches of one size
 
 
 @dataclass(frozen=True)
@@ -56,16 +52,11 @@ def detect(
     jobs = ((chunk, [partial(_load, record, preprocessing) for record in chunk]) for chunk in chunks)
     with closing(prefetched(jobs, workers, ahead=1)) as loaded:
         for chunk, images in loaded:
-            by_size = defaultdict(list)
-            for index, (_, pixels) in enumerate(images):
-                by_size[pixels.shape[1:]].append(index)
             found: dict[int, Detections] = {}
-            for shape, indices in by_size.items():
-                size = max(1, _BATCH_PIXELS.get(device.type, _ACCELERATOR_BATCH_PIXELS) // shape.numel())
-                for batch in (indices[start : start + size] for start in range(0, len(indices), size)):
-                    with torch.no_grad():
-                        predictions = detector.predict(
-                            normalise([to_unit(images[i][1], device) for i in batch], preprocessing)
-                        )
-                    found |= zip(batch, best_detections(predictions, [images[i][0] for i in batch]), strict=True)
+            for batch in batches_of_one_size([(pixels.shape[1], pixels.shape[2]) for _, pixels in images], device):
+                with torch.no_grad():
+                    predictions = detector.predict(
+                        normalise([to_unit(images[i][1], device) for i in batch], preprocessing)
+                    )
+                found |= zip(batch, best_detections(predictions, [images[i][0] for i in batch]), strict=True)
             yield from (Result(record, images[i][0], found[i]) for i, record in enumerate(chunk))

@@ -97,7 +97,7 @@ class Dru(MeanTeacher):
     def lessons(self, batch: Batch, step: Step) -> list[Lesson]:
         assert batch.target is not None
         weak = self.student.stem(batch.target.weak)
-        labels, historical_labels, current = self.label(weak, step), None, None
+        labels, historical_labels, current = self.label(batch.target, step, weak), None, None
         if self._will_vote:
             current = self.student.predict(weak)
             step.count("uncertainty", uncertainty(current))
@@ -158,13 +158,14 @@ class Dru(MeanTeacher):
             self.age += 1
 
     def progress(self) -> dict[str, Any]:
-        return {"age": self.age, "uncertainties": [seen.uncertainty for seen in self.window]}
+        return super().progress() | {"age": self.age, "uncertainties": [seen.uncertainty for seen in self.window]}
 
     @property
     def steps_kept(self) -> int:
         return len(self.window)
 
     def resume(self, progress: dict[str, Any], kept: list[list[Batch]]) -> None:
+        super().resume(progress, kept)
         self.age = progress["age"]
         self.window = [
             Seen([self.student.stem(part.target.weak) for part in parts if part.target is not None], before)

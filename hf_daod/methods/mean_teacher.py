@@ -2,18 +2,22 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
 from torch import Tensor
 
+from hf_daod import distributed
 from hf_daod.data.views import View
 from hf_daod.errors import require
 from hf_daod.losses.detection import detection_loss
 from hf_daod.method import Method
 from hf_daod.modeling.detector import Detector, Stem
 from hf_daod.step import Scale, Step
-from hf_daod.structures import Batch, Images, Targets
-from hf_daod.teaching.pseudo_labels import counts_by_class, pseudo_labels
+from hf_daod.structures import Batch, Images, TargetBatch, Targets
+from hf_daod.teaching.looks import FAINT, MIRROR, TILES, Found, best_classes, look_at, merge, with_hints
+from hf_daod.teaching.probe import Probe
+from hf_daod.teaching.pseudo_labels import as_found, as_targets, confident, counts_by_class
+from hf_daod.teaching.survey import survey
 from hf_daod.teaching.weights import average_weights, copy_weights
 
 
@@ -22,7 +26,13 @@ class TeacherConfig:
     """The teacher and its pseudo-labels."""
 
     alpha: float | None = None
-    """The share of the teacher that each update keeps. By default it averages over a sixth of the run."""
+    """The share of the teacher that each update keeps. By default it follows from the horizon."""
+    horizon: float = 1 / 6
+    """The share of the run that the teacher averages over, if it is updated at every step."""
+    calibrate: bool = False
+    """First measure the backbone's norms on target images, if the detector is steadier with them."""
+    looks: Literal["auto", "whole", "mirror", "tiles"] = "whole"
+    """Label from the whole image alone, or merged with its mirror image or with four tiles. auto picks one of those two."""
     threshold: float = 0.3
     """The probability above which a detection becomes a pseudo-label."""
     nms: float | None = None
@@ -32,11 +42,12 @@ class TeacherConfig:
 
     def __post_init__(self) -> None:
         require(self.alpha is None or 0 <= self.alpha <= 1, "teacher.alpha", "from 0 to 1")
+        require(self.horizon > 0, "teacher.horizon", "positive")
         require(0 <= self.threshold < 1, "teacher.threshold", "from 0 to below 1")
         require(self.nms is None or 0 <= self.nms <= 1, "teacher.nms", "from 0 to 1")
 
     def resolved(self, scale: Scale) -> "TeacherConfig":
-        return replace(self, alpha=max(0.5, 1 - 6 / scale.steps) if self.alpha is None else self.alpha)
+        return replace(self, alpha=max(0.5, 1 - 1 / (self.horizon * scale.steps)) if self.alpha is None else self.alpha)
 
 
 @dataclass(frozen=True)
@@ -67,24 +78,58 @@ class MeanTeacher(Method):
         self.views = {"target": View(strong=True)}
         self.teaching, self.alpha, self.retraining = teacher, teacher.alpha, retraining
         self.teacher = student.frozen_copy()
-        self.start = student.frozen_copy() if retraining.enabled else None
+        self.start = student.frozen_copy() if retraining.enabled or teacher.looks in ("auto", "tiles") else None
+        self.looks: str = teacher.looks
         self.trained = student.names_in()
 
     @property
     def exported(self) -> Detector:
         return self.teacher
 
-    def label(self, weak: Images | Stem, step: Step, thresholds: Tensor | None = None) -> Targets:
-        """The teacher's pseudo-labels, counted as `teacher_boxes`."""
-        limits = self.teaching.threshold if thresholds is None else thresholds
-        labels = pseudo_labels(self.teacher.predict(weak), limits, self.teaching.nms)
+    def begin(self, probe: Probe) -> dict[str, str]:
+        wanted = self.teaching
+        outcome = distributed.on_main(lambda: survey(self.teacher, probe, wanted.calibrate, wanted.looks))
+        for detector in self.children():
+            if isinstance(detector, Detector):
+                detector.load_state_dict(outcome.statistics, strict=False)
+        self.looks = outcome.looks
+        return {"norms": outcome.norms, "looks": outcome.looks}
+
+    def progress(self) -> dict[str, Any]:
+        return {"looks": self.looks}
+
+    def resume(self, progress: dict[str, Any], kept: list[list[Batch]]) -> None:
+        self.looks = progress["looks"]
+
+    def _find(self, weak: Images, stem: Stem | None) -> list[Found]:
+        whole = best_classes(self.teacher.predict(stem or weak))
+        if self.looks == "whole":
+            return whole
+        if self.looks == "tiles":
+            # Tiles are left to the starting detector. A teacher that had learnt their boxes on whole images would
+            # overshoot on tiles, and the boxes would shrink step after step.
+            assert self.start is not None
+            others = [look_at(self.start, weak, tile) for tile in TILES]
+        else:
+            others = [look_at(self.teacher, weak, MIRROR)]
+        return [merge([first.only(first.scores > FAINT), *rest]) for first, *rest in zip(whole, *others, strict=True)]
+
+    def label(
+        self, batch: TargetBatch, step: Step, stem: Stem | None = None, thresholds: Tensor | None = None
+    ) -> Targets:
+        """The teacher's pseudo-labels, counted as `teacher_boxes`. `stem` is the weak view's, if it is at hand."""
+        limits = self.teaching.threshold if thresholds is None else thresholds.cpu()
+        images = [confident(found, limits, self.teaching.nms) for found in self._find(batch.weak, stem)]
+        if batch.hints is not None:
+            images = [with_hints(found, hints) for found, hints in zip(images, as_found(batch.hints), strict=True)]
+        labels = as_targets(images)
         step.count("teacher_boxes", labels.total)
         step.count("teacher_classes", counts_by_class(labels, len(self.student.classes)))
         return labels.to(self.student.device)
 
     def lessons(self, batch: Batch, step: Step) -> Sequence[Any]:
         assert batch.target is not None
-        return [(batch.target.strong, self.label(batch.target.weak, step))]
+        return [(batch.target.strong, self.label(batch.target, step))]
 
     def forward(self, lesson: Any, step: Step) -> dict[str, Tensor]:
         images, labels = lesson
@@ -102,6 +147,6 @@ class MeanTeacher(Method):
     def after_step(self, step: Step) -> None:
         self.log_labels(step)
         self.update_teacher()
-        if self.start is not None and step.ends_period(self.retraining.every):
+        if self.start is not None and self.retraining.enabled and step.ends_period(self.retraining.every):
             copy_weights(self.student, self.start, self.student.names_in("backbone", "projections", "encoder", "other"))
             step.logs["retrained"] = 1

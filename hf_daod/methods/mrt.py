@@ -115,7 +115,7 @@ class Mrt(MeanTeacher):
 
     def lessons(self, batch: Batch, step: Step) -> tuple[SourceBatch, TargetLesson]:
         source, target = _count(batch, step)
-        return source, TargetLesson(target, self.label(target.weak, step, self.thresholds.values))
+        return source, TargetLesson(target, self.label(target, step, thresholds=self.thresholds.values))
 
     def _learn_source(self, source: SourceBatch, step: Step) -> dict[str, Tensor]:
         output = self.student(source.images)

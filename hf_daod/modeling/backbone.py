@@ -1,6 +1,7 @@
 """Runs a backbone in two parts: the frozen stem, which all copies of a detector share, and the trained stages."""
 
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from hf_daod.modeling.products import convolve, dense, finish
 
 _STEM_STRIDE = 4  # the papers freeze a ResNet up to and including `layer1`
 _NORM_EPSILON = 1e-5  # fixed in transformers' frozen norm
+_LEAST_VARIANCE = 0.0025  # of the old one: a channel that is silent on a few images must not explode on others
 
 
 def stem_names(network: Any) -> list[str]:
@@ -24,12 +26,14 @@ def stem_names(network: Any) -> list[str]:
     return names[: max((i + 1 for i, name in enumerate(names) if name in ends), default=0)]
 
 
-def freeze_stem(network: Any) -> None:
+def stem_modules(network: Any) -> list[nn.Module]:
     if hasattr(network, "embedder"):  # transformers' own ResNet
-        frozen = [network.embedder, network.encoder.stages[0]]
-    else:
-        frozen = [network[name] for name in stem_names(network)]
-    for module in frozen:
+        return [network.embedder, network.encoder.stages[0]]
+    return [network[name] for name in stem_names(network)]
+
+
+def freeze_stem(network: Any) -> None:
+    for module in stem_modules(network):
         module.requires_grad_(False)
 
 
@@ -114,3 +118,19 @@ def run_stages(network: Any, stem: list[str], x: Tensor, run_block: Callable[...
             maps.append(x)
             pending = []
     return maps
+
+
+@torch.no_grad()
+def measure_norms(network: Any, pixels: Tensor, stem_only: bool) -> None:
+    """Replace frozen norms' statistics by those of these images, each measured after the ones before it changed."""
+
+    def measure(norm: Any, inputs: tuple[Tensor]) -> None:
+        variance, mean = torch.var_mean(inputs[0], (0, 2, 3))
+        norm.running_mean.copy_(mean)
+        norm.running_var.copy_(variance.maximum(norm.running_var * _LEAST_VARIANCE))
+
+    parts = stem_modules(network) if stem_only else [network]
+    with ExitStack() as hooks:
+        for norm in (module for part in parts for module in part.modules() if isinstance(module, FrozenNorm)):
+            hooks.enter_context(norm.register_forward_pre_hook(measure))
+        network(pixels)

@@ -128,6 +128,12 @@ class Detector(nn.Module):
     def frozen_copy(self) -> "Detector":
         return copy.deepcopy(self).requires_grad_(False).eval()
 
+    def with_norms_of(self, images: Images, stem_only: bool) -> "Detector":
+        """A frozen copy whose backbone normalises by these images' statistics. They must have no padding."""
+        measured = self.frozen_copy()
+        backbone.measure_norms(measured.stock.model.backbone.model, images.pixels, stem_only)
+        return measured
+
     def names_in(self, *parts: Part) -> list[str]:
         """The names of the trained parameters in these parts, or in all. A shared head is named once."""
         model = self.stock.model
@@ -178,7 +184,9 @@ class Detector(nn.Module):
         levels: list[Tensor] = []
         for level, (convolution, norm) in enumerate(model.input_proj):
             source = maps[min(level, len(maps) - 1)] if level <= len(maps) else levels[-1]
-            levels.append(norm(dense(convolution, source).float()))
+            # The module refuses a single value a group, which a narrow detector has on a 1 x 1 map.
+            projected = dense(convolution, source).float()
+            levels.append(torch.group_norm(projected, norm.num_groups, norm.weight, norm.bias, norm.eps))
         shapes = tuple((level.shape[2], level.shape[3]) for level in levels)
         geometry = geometry_of(stem.canvas, stem.sizes, shapes, stem.maps.device)
         tokens = torch.cat([level.flatten(2).transpose(1, 2) for level in levels], 1)

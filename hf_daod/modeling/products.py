@@ -111,7 +111,7 @@ def _patches(x: Tensor, kernel: Pair, stride: Pair, padding: Pair) -> Tensor:
     """(output pixels, kernel height · kernel width · channels): what each output pixel reads."""
     padded = F.pad(x.permute(0, 2, 3, 1), (0, 0, padding[1], padding[1], padding[0], padding[0]))
     windows = padded.unfold(1, kernel[0], stride[0]).unfold(2, kernel[1], stride[1])
-    return windows.permute(0, 1, 2, 4, 5, 3).reshape(-1, kernel[0] * kernel[1] * x.shape[1])
+    return windows.permute(0, 1, 2, 4, 5, 3).contiguous().view(-1, kernel[0] * kernel[1] * x.shape[1])
 
 
 class _Convolution(torch.autograd.Function):

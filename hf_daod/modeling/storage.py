@@ -61,6 +61,8 @@ def load_model(location: str | Path) -> tuple[Any, Preprocessing]:
         ) from error
     if missing := sorted(report["missing_keys"]):
         raise UserError(f"--model {location} lacks {len(missing)} of a detector's weights, such as {missing[0]}.")
+    if broken := [name for name, tensor in stock.state_dict().items() if not tensor.sum().isfinite()]:
+        raise UserError(f"--model {location} has weights that are not finite, such as {broken[0]}. Take another.")
     return stock, preprocessing
 
 

@@ -1,6 +1,6 @@
 """The four recipes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from hf_daod.data.views import View
 from hf_daod.errors import UserError, require
@@ -15,6 +15,9 @@ from hf_daod.teaching.discriminators import DiscriminatorConfig
 from hf_daod.teaching.thresholds import ThresholdConfig
 from hf_daod.training.optimization import Schedule
 
+# presets/paper.yaml takes back every way in which these defaults differ from the papers.
+_TEACHER = TeacherConfig(calibrate=True, looks="auto")
+
 
 @dataclass(frozen=True)
 class SourceViewConfig:
@@ -23,7 +26,7 @@ class SourceViewConfig:
     crops: bool = True
     """Crop and rescale at random."""
     largest_side: int | None = None
-    """The largest of the random short sides; the others and the crops scale with it. By default --image_size."""
+    """The largest random short side; the others and the crops scale with it. By default they centre on --image_size."""
     strong: bool = False
     """Also jitter colours, grey and blur."""
 
@@ -32,7 +35,7 @@ class SourceViewConfig:
 
     def stage(self, schedule: Schedule) -> Stage:
         def method(detector: Detector, preprocessing: Preprocessing) -> SourceOnly:
-            side = (self.largest_side or preprocessing.short_side) if self.crops else None
+            side = (self.largest_side or preprocessing.short_side * 7 // 6) if self.crops else None
             return SourceOnly(detector, View(self.strong, side))
 
         return Stage("source_only", ("source",), schedule, method)
@@ -55,7 +58,7 @@ class MeanTeacherRecipe(Recipe):
     """Adapt a detector to unlabelled images with a mean teacher."""
 
     name = "mean_teacher"
-    teacher: TeacherConfig = TeacherConfig()
+    teacher: TeacherConfig = _TEACHER
     retraining: RetrainingConfig = RetrainingConfig()
 
     def plan(self) -> list[Stage]:
@@ -69,8 +72,8 @@ class DruRecipe(Recipe):
     """Adapt a detector to unlabelled images with Dynamic Retraining-Updating."""
 
     name = "dru"
-    teacher: TeacherConfig = TeacherConfig()
-    dru: DruConfig = DruConfig()
+    teacher: TeacherConfig = replace(_TEACHER, horizon=0.05)  # most of DRU's steps leave the teacher as it is
+    dru: DruConfig = DruConfig(masked_view=False)
 
     def plan(self) -> list[Stage]:
         return [Stage(self.name, ("target",), self.schedule, lambda d, _: Dru(d, self.teacher, self.dru))]
@@ -87,7 +90,7 @@ class MrtRecipe(Recipe):
     mae_schedule: Schedule = Schedule(epochs=40, drop_at=0.75)
     schedule: Schedule = Schedule(epochs=80)
     source_view: SourceViewConfig = SourceViewConfig()
-    teacher: TeacherConfig = TeacherConfig(nms=0.7, class_only=True)
+    teacher: TeacherConfig = replace(_TEACHER, nms=0.7)
     retraining: RetrainingConfig = RetrainingConfig(enabled=True)
     thresholds: ThresholdConfig = ThresholdConfig()
     discriminators: DiscriminatorConfig = DiscriminatorConfig()

@@ -47,6 +47,8 @@ class Recipe(TrainerConfig):
     """Images of the new domain. Their labels, if any, are never used."""
     val: str | None = None
     """Labelled images to report on, never to decide on."""
+    pseudo_labels: str | None = None
+    """Another model's detections on --target, as a COCO dataset file. They are merged with the teacher's."""
     source_options: DataOptions = DataOptions()
     target_options: DataOptions = DataOptions()
     val_options: DataOptions = DataOptions()
@@ -65,6 +67,8 @@ class Recipe(TrainerConfig):
     """In place of --steps, passes over the smaller dataset."""
     batch_size: int = 8
     """Images of each domain in one optimiser step, over all processes."""
+    select: Literal["auto", "last"] = "auto"
+    """Stop and choose the export by a score that needs no labels, or run to the end and take the last."""
     schedule: Schedule = Schedule()
     optimizer: OptimizerConfig = OptimizerConfig()
 

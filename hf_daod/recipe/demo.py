@@ -12,7 +12,7 @@ from hf_daod.errors import UserError
 from hf_daod.files import atomic
 from hf_daod.recipe.catalog import SourceOnlyRecipe
 from hf_daod.recipe.config import Recipe
-from hf_daod.recipe.parsing import PRESETS, option_flags, parse, preset_flags
+from hf_daod.recipe.parsing import BENCHMARKS, option_flags, parse, preset_flags
 from hf_daod.recipe.processes import new_accelerator
 from hf_daod.recipe.record import locked
 from hf_daod.recipe.run import run
@@ -35,7 +35,7 @@ def _configure(recipe: type[Recipe], settings: dict[str, Any], argv: Sequence[st
 
 def run_demo(given: Recipe, argv: Sequence[str]) -> dict[str, Any]:
     """`given` is what `argv` says by itself. Its flags apply over the demo's own settings."""
-    if any(word.removeprefix("--config=") in PRESETS for word in argv):
+    if any(word.removeprefix("--config=") in BENCHMARKS for word in argv):
         raise UserError("A preset needs its data. Give --source or --model, and --target.")
     output = Path(given.output or f"runs/demo/{given.name}").expanduser()
     clear, foggy = (str(output / "scenes" / weather) for weather in ("clear", "foggy"))

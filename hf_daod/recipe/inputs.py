@@ -9,6 +9,7 @@ from dataclasses import fields
 import torch
 
 from hf_daod.data.classes import MatchedDataset, class_key, distinct_names, mapped_names, match_classes
+from hf_daod.data.hints import HintedDataset
 from hf_daod.data.images import UnreadableImage, image_size
 from hf_daod.data.opening import check_images, open_dataset
 from hf_daod.data.options import DataOptions
@@ -38,6 +39,8 @@ def check_flags(recipe: Recipe) -> None:
         raise UserError(f"{recipe.name} uses no source data. Give the images as --target, or use mrt with --source.")
     if recipe.target is not None and recipe.name == "source_only":
         raise UserError("source_only uses no target images. To score on labelled ones, give them as --val.")
+    if recipe.pseudo_labels is not None and not hasattr(recipe, "teacher"):
+        raise UserError(f"{recipe.name} has no teacher to merge --pseudo_labels with. Use dru, mean_teacher or mrt.")
     for stream in sorted(needed):
         if getattr(recipe, stream) is None:
             raise UserError(
@@ -71,12 +74,16 @@ def open_data(recipe: Recipe) -> dict[str, Dataset]:
 def with_classes(recipe: Recipe, datasets: dict[str, Dataset], classes: tuple[str, ...]) -> dict[str, Dataset]:
     """The datasets with the detector's classes. Those that have them already are left as they are."""
     scored_labels(classes, recipe.score_classes if "val" in datasets else None)
-    return {
-        role: dataset
-        if role == "target" or isinstance(dataset, MatchedDataset)
-        else match_classes(dataset, classes, recipe.class_map)
-        for role, dataset in datasets.items()
-    }
+    matched = dict(datasets)
+    for role, dataset in datasets.items():
+        if isinstance(dataset, MatchedDataset | HintedDataset):
+            continue
+        if role != "target":
+            matched[role] = match_classes(dataset, classes, recipe.class_map)
+        elif recipe.pseudo_labels is not None:
+            threshold = vars(recipe)["teacher"].threshold
+            matched[role] = HintedDataset(dataset, recipe.pseudo_labels, classes, recipe.class_map, threshold)
+    return matched
 
 
 def first_detector(recipe: Recipe, datasets: dict[str, Dataset]) -> tuple[Detector, Preprocessing]:

@@ -12,7 +12,8 @@ from hf_daod.errors import UserError, suggestion
 from hf_daod.flags import explaining_flags, new_parser, with_switch_values
 from hf_daod.recipe.config import Recipe
 
-PRESETS = ("city2foggy", "city2bdd", "sim2city")
+BENCHMARKS = ("city2foggy", "city2bdd", "sim2city")
+PRESETS = ("paper", *BENCHMARKS)
 
 
 def preset_flags(preset: str, recipe: str) -> list[str]:
@@ -23,7 +24,7 @@ def preset_flags(preset: str, recipe: str) -> list[str]:
 
 def _config_flags(value: str, recipe: str) -> list[str]:
     if value in PRESETS:
-        return preset_flags(value, recipe)
+        return preset_flags("paper", recipe) + (preset_flags(value, recipe) if value in BENCHMARKS else [])
     if value.startswith("{"):
         return [f"--config={value}"]
     if not Path(value).is_file():

@@ -20,7 +20,7 @@ from hf_daod.run_folder import RunFolder
 from hf_daod.step import Scale
 from hf_daod.training.checkpoints import FORMAT_VERSION, require_known_format
 
-LOCATIONS = ("model", "source", "target", "val")
+LOCATIONS = ("model", "source", "target", "val", "pseudo_labels")
 # These may differ between two sittings of one run.
 FREE_OPTIONS = {
     *("output", "steps", "epochs", "accumulation", "activation_checkpointing", "precision", "attention", "compile"),

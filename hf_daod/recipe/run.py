@@ -67,6 +67,8 @@ def _show(summary: dict[str, Any], folder: RunFolder) -> None:
         columns = {"before": summary["scores"]["before"]} if summary["base_model"]["kind"] != "backbone" else {}
         columns |= {stage["name"]: stage["scores"] for stage in earlier} | {"after": summary["scores"]["after"]}
         rich.print(score_table(columns))
+    if summary["selection"]["mode"] == "auto":
+        print(summary["selection"]["reason"])
     for title, path in (("Model", folder.model), ("Report", folder.report), ("Before and after", folder.picture)):
         if path.exists():
             print(f"{title}: {path}")

@@ -24,13 +24,18 @@ from hf_daod.preprocessing import Preprocessing
 from hf_daod.recipe.config import Recipe, Stage
 from hf_daod.recipe.processes import uses_bf16
 from hf_daod.recipe.record import RunRecord
+from hf_daod.recipe.summary import stage_before
 from hf_daod.run_folder import START, RunFolder
+from hf_daod.teaching.probe import Probe
 from hf_daod.training.checkpoints import Checkpoint, Checkpoints
 from hf_daod.training.journal import Journal
 from hf_daod.training.learner import Learner, explaining_memory
+from hf_daod.training.selection import Selector
 from hf_daod.training.trainer import Incidents, Span, Trainer
 
 logger = logging.getLogger(__name__)
+
+_MOST_PROBE_IMAGES = 64
 
 
 def export(detector: Detector, preprocessing: Preprocessing, folder: Path) -> None:
@@ -119,12 +124,28 @@ class Stages:
             Incidents(**before["incidents"]),
             partial(self._validate, method, preprocessing) if "val" in self.datasets else None,
         )
-        if checkpoint is not None:
+        if "target" in stage.streams:
+            # As many images as an eighth of the stage's own, so that comparing never costs more than training.
+            count = min(_MOST_PROBE_IMAGES, max(4, record.horizon[stage.name] * recipe.batch_size // 8))
+            trainer.probe = Probe(self.datasets["target"], preprocessing, count, recipe.seed, device)
+            if recipe.select == "auto" and stage.name == names[-1]:
+                source = stage_before(recipe, record) or START
+                trainer.selector = Selector(trainer.probe, lambda: self.load(source)[0])
+        if checkpoint is None:
+            trainer.begin()
+        else:
             trainer.resume(checkpoint)
         trainer.run()
+        facts: dict[str, Any] = {
+            "steps": trainer.done,
+            "chosen": trainer.chosen,
+            "incidents": asdict(trainer.incidents),
+        }
+        if trainer.selector is not None:
+            facts["selection"] = trainer.selector.conclude(method.exported, first)
         distributed.on_main(partial(export, method.exported, preprocessing, self.result_of(stage.name)))
         length = distributed.on_main(lambda: trainer.journal.length)
-        self._conclude(stage.name, journal_length=length, incidents=asdict(trainer.incidents))
+        self._conclude(stage.name, journal_length=length, **facts)
 
     def run(self) -> None:
         if START not in self.record.results:

@@ -13,6 +13,7 @@ from hf_daod.recipe.record import FREE_OPTIONS, LOCATIONS, RunRecord, settings_o
 from hf_daod.run_folder import START
 
 _PACKAGES = ("hf_daod", "torch", "transformers", "accelerate", "timm")
+_LAST = "The export is that of the last step."
 
 
 def stage_before(recipe: Recipe, record: RunRecord) -> str | None:
@@ -34,20 +35,24 @@ def summarise(
     recipe: Recipe, record: RunRecord, datasets: Mapping[str, Dataset], setup: dict[str, Any]
 ) -> dict[str, Any]:
     last, before = record.results[list(record.steps)[-1]], stage_before(recipe, record)
+    stages = [
+        {"name": name} | {key: record.results[name].get(key) for key in ("steps", "chosen", "scores")}
+        for name in record.steps
+    ]
     settings = {name: value for name, value in settings_of(recipe).items() if name not in {*LOCATIONS, *FREE_OPTIONS}}
     for role in ("source", "target", "val"):
         settings[f"{role}_options"].pop("images")
+    if recipe.pseudo_labels is not None:
+        settings["pseudo_labels"] = os.path.basename(recipe.pseudo_labels)
     if recipe.model is not None:
         del settings["backbone"], settings["detector"]
     return {
         "format_version": record.format_version,
         "recipe": recipe.name,
-        "steps": sum(record.steps.values()),
+        "steps": sum(stage["steps"] for stage in stages),
         "scores": {"before": record.results[before].get("scores") if before else None, "after": last.get("scores")},
-        "stages": [
-            {"name": name, "steps": steps, "scores": record.results[name].get("scores")}
-            for name, steps in record.steps.items()
-        ],
+        "stages": stages,
+        "selection": last.get("selection") or {"mode": "last", "step": sum(record.steps.values()), "reason": _LAST},
         "base_model": _base_model(recipe),
         "classes": record.classes,
         "data": {

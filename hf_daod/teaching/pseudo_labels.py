@@ -1,22 +1,34 @@
 """A detector's confident predictions, as labels."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 from torchvision.ops import nms
 
-from hf_daod.boxes import to_corners
+from hf_daod.boxes import to_centres, to_corners
 from hf_daod.structures import Predictions, Targets
+from hf_daod.teaching.looks import Found, best_classes
 
 
-def pseudo_labels(predictions: Predictions, thresholds: Tensor | float, nms_iou: float | None = None) -> Targets:
-    """The last layer's queries whose best class passes its threshold, on the host. NMS ignores classes."""
-    scores, labels = predictions.logits[-1].sigmoid().max(-1)
-    limits = thresholds[labels] if isinstance(thresholds, Tensor) else thresholds
-    columns = [predictions.boxes[-1], *(column[..., None].float() for column in (labels, scores, scores > limits))]
-    images = [rows[rows[:, 6] > 0] for rows in torch.cat(columns, -1).cpu()]  # one transfer for the whole batch
-    if nms_iou is not None:
-        images = [rows[nms(to_corners(rows[:, :4]), rows[:, 5], nms_iou)] for rows in images]
-    return Targets.stack([r[:, :4] for r in images], [r[:, 4].long() for r in images], [r[:, 5] for r in images])
+def as_found(targets: Targets) -> list[Found]:
+    rows = zip(to_corners(targets.boxes), targets.labels, targets.scores, targets.counts, strict=True)
+    return [Found(boxes[:count], labels[:count], scores[:count]) for boxes, labels, scores, count in rows]
+
+
+def as_targets(images: Sequence[Found]) -> Targets:
+    return Targets.stack([to_centres(f.boxes) for f in images], [f.labels for f in images], [f.scores for f in images])
+
+
+def confident(found: Found, thresholds: Tensor | float, nms_iou: float | None = None) -> Found:
+    """What passes its class's threshold, and then NMS across classes."""
+    found = found.only(found.scores > (thresholds[found.labels] if isinstance(thresholds, Tensor) else thresholds))
+    return found if nms_iou is None else found.only(nms(found.boxes, found.scores, nms_iou))
+
+
+def pseudo_labels(predictions: Predictions, threshold: float, nms_iou: float | None = None) -> Targets:
+    """From one pass, on the host."""
+    return as_targets([confident(found, threshold, nms_iou) for found in best_classes(predictions)])
 
 
 def counts_by_class(targets: Targets, classes: int) -> Tensor:

@@ -15,11 +15,13 @@ from hf_daod import distributed
 from hf_daod.data.loader import Draw, Loader, Position
 from hf_daod.errors import UserError, require
 from hf_daod.step import Step
+from hf_daod.teaching.probe import Probe
 from hf_daod.training.checkpoints import Checkpoint, Checkpoints
 from hf_daod.training.interrupts import Interrupted, StopRequests
 from hf_daod.training.journal import Journal, progress_bar
 from hf_daod.training.learner import Learner, explaining_memory
 from hf_daod.training.optimization import Schedule
+from hf_daod.training.selection import Selector
 
 logger = logging.getLogger(__name__)
 
@@ -37,7 +39,7 @@ class TrainerConfig:
     keep_checkpoints: int = 2
     """How many of the newest checkpoints stay."""
     evaluate_every: int | None = None
-    """Steps between scores on --val. By default five times a stage; 0 scores only at its end."""
+    """Steps between scores on --val. By default ten times a stage; 0 scores only at its end."""
 
     def __post_init__(self) -> None:
         require(self.seed >= 0, "seed", "0 or more")
@@ -77,6 +79,9 @@ class Trainer:
     incidents: Incidents = field(default_factory=Incidents)
     # Scores for the journal alone. It may give up, with no scores, when the function that it is given returns true.
     validate: Callable[[Callable[[], bool]], dict[str, float]] | None = None
+    probe: Probe | None = None  # for a stage with target images
+    selector: Selector | None = None  # None takes the last step
+    chosen: dict[str, str] = field(default_factory=dict)  # by the method, when it began
     done: int = 0
     # Where the draws start: first those that the method still holds, and last the next one.
     positions: list[Position] = field(default_factory=lambda: [{}])
@@ -90,18 +95,41 @@ class Trainer:
                 "done": self.done,
                 "positions": positions,
                 "method": self.learner.method.progress(),
+                "chosen": self.chosen,
+                "selector": None if self.selector is None else asdict(self.selector.state),
                 "incidents": asdict(self.incidents),
                 "journal_length": self.journal.length,
             }
-            self.checkpoints.save(self.span.first + self.done, state, self.learner.tensors())
+            best = {f"selected/{name}": t for name, t in (self.selector.weights if self.selector else {}).items()}
+            self.checkpoints.save(self.span.first + self.done, state, self.learner.tensors() | best)
 
         distributed.on_main(write)
+
+    def begin(self) -> None:
+        """In place of `resume`, at the start of a stage."""
+        if self.probe is not None:
+            with explaining_memory():
+                self.chosen = self.learner.method.begin(self.probe)
+                if self.selector is not None:
+                    self._record(self.selector.begin(self.learner.method.exported, self.chosen))
+        if self.chosen and self.validate is not None and self.config.evaluate_every != 0:
+            self._record(self.validate(lambda: False))
+
+    def _record(self, values: dict[str, float]) -> None:
+        self.journal.record(self.span.name, self.span.first + self.done, values)
+
+    @property
+    def finished(self) -> bool:
+        return self.done == self.span.steps or (self.selector is not None and self.selector.state.stopped)
 
     def resume(self, checkpoint: Checkpoint) -> None:
         state = checkpoint.state
         self.done, self.incidents = state["done"], Incidents(**state["incidents"])
         self.positions = state["positions"][distributed.rank() if self.loader.separate_shards else 0]
         self.learner.load(checkpoint.tensors("method/"), checkpoint.tensors("optimizer/"))
+        self.chosen = state["chosen"]
+        if self.selector is not None:
+            self.selector.resume(state["selector"], checkpoint.tensors("selected/"), self.span.steps)
         kept = []
         for position in self.positions[:-1]:
             with closing(self.loader.draws(position)) as draws:
@@ -128,7 +156,7 @@ class Trainer:
         if taken:
             self.done += 1
             self.positions = [*self.positions, draw.position][-1 - self.learner.method.steps_kept :]
-            self.journal.record(self.span.name, self.span.first + self.done, step.logs)
+            self._record(step.logs)
         else:
             self.positions[-1] = draw.position
             self.incidents.skipped_steps += 1
@@ -143,11 +171,14 @@ class Trainer:
             )
         logger.warning("Skipping a batch at step %d. Not finite: %s.", self.done + 1, causes)
 
-    def _validate(self, stop: StopRequests) -> None:
-        every = self.config.evaluate_every
-        every = math.ceil(self.span.horizon / 5) if every is None else every
-        if self.validate is not None and (self.done == self.span.steps or (every and self.done % every == 0)):
-            self.journal.record(self.span.name, self.span.first + self.done, self.validate(lambda: stop.requested))
+    def _assess(self, stop: StopRequests) -> None:
+        """The selector decides first, and never sees the scores on labelled images."""
+        done, tenth = self.done, math.ceil(self.span.horizon / 10)
+        if self.selector is not None and (self.finished or done % tenth == 0):
+            self._record(self.selector.check(self.learner.method.exported, done, self.span.steps))
+        every = tenth if self.config.evaluate_every is None else self.config.evaluate_every
+        if self.validate is not None and (self.finished or (every and done % every == 0)):
+            self._record(self.validate(lambda: stop.requested))
 
     def run(self) -> None:
         """Train to the end of the stage, where there is always a checkpoint."""
@@ -158,13 +189,13 @@ class Trainer:
             closing(self.loader.draws(self.positions[-1])) as draws,
             progress_bar(self.span.name, self.done, self.span.steps) as show,
         ):
-            while self.done < self.span.steps:
+            while not self.finished:
                 draw = next(draws)
                 step, taken = self._step(draw)
                 streak = 0 if taken else streak + 1
                 if taken:
                     show(self.done, step.logs["loss/total"])
-                    self._validate(stop)
+                    self._assess(stop)
                 else:
                     self._complain(step, streak)
                 # Clocks, signals and bad files differ between processes, and what they do about them must not.
@@ -174,7 +205,7 @@ class Trainer:
                 if unreadable:
                     self._note_unreadable(draw)
                 due = taken and step.ends_period(config.checkpoint_every)
-                if stopping or late or due or self.done == self.span.steps:
+                if stopping or late or due or self.finished:
                     self.save()
                     saved_at = time.monotonic()
                 if stopping:

@@ -33,7 +33,7 @@ def test_linear(rows, inputs, outputs, with_residual, relu):
 
 
 @pytest.mark.parametrize("with_residual", [False, True])
-@pytest.mark.parametrize("size", [(5, 7), (41, 53)])
+@pytest.mark.parametrize("size", [(1, 3, 1), (1, 3, 2), (2, 5, 7), (2, 41, 53)], ids=str)
 @pytest.mark.parametrize(
     "options",
     [
@@ -47,4 +47,4 @@ def test_linear(rows, inputs, outputs, with_residual, relu):
     ids=str,
 )
 def test_convolution(options, size, with_residual):
-    check(nn.Conv2d(32, 48, **options), torch.randn(2, 32, *size), with_residual, relu=True)
+    check(nn.Conv2d(32, 48, **options), torch.randn(size[0], 32, *size[1:]), with_residual, relu=True)

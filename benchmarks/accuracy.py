@@ -1,0 +1,180 @@
+"""AP50 of every method under several changes of domain: python -m benchmarks.accuracy --blood FOLDER
+
+FOLDER holds the blood pair: `pbc/`, `bccd/` and `pbc_detector/`. Without it only the generated scenes run. Each cell
+is an ordinary run below --output, so the same command resumes, and prints the table at once when all are there.
+"""
+
+import argparse
+import contextlib
+import io
+import json
+import logging
+import multiprocessing
+import time
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
+from statistics import mean
+from typing import Any
+
+import torch
+
+import hf_daod
+from benchmarks.machine import describe
+from benchmarks.shifts import write_shifted
+from hf_daod.data.scenes import write_scenes
+from hf_daod.files import atomic, write_text
+
+_TEACHING = {"stages": "teaching", "mae": {"until": 0.4}}
+# Each row's recipe and options. The last one alone trains on the target's labels.
+ROWS: dict[str, tuple[str, dict[str, Any]]] = {
+    "paper MT": ("mean_teacher", {"config": "paper"}),
+    "paper DRU": ("dru", {"config": "paper"}),
+    "paper MRT": ("mrt", {"config": "paper", **_TEACHING}),
+    "our DRU": ("dru", {}),
+    "our MRT": ("mrt", _TEACHING),
+    "labels": ("source_only", {"schedule": {"drop_at": 0.8, "dropout": 0}, "source_view": {"crops": False}}),
+}
+# Our DRU without one ingredient, and under abuse.
+VARIANTS: dict[str, tuple[str, dict[str, Any]]] = {
+    "no calibration": ("dru", {"teacher": {"calibrate": False}}),
+    "one look": ("dru", {"teacher": {"looks": "whole"}}),
+    "masked view": ("dru", {"dru": {"masked_view": True}}),
+    "slow teacher": ("dru", {"teacher": {"horizon": 1 / 6}}),
+    "10x steps": ("dru", {"steps": 2000}),
+    "10x rate": ("dru", {"schedule": {"learning_rate": 2e-3}}),
+    "MRT, 10x rate": ("mrt", {"schedule": {"learning_rate": 2e-3}, **_TEACHING}),
+}
+
+
+@dataclass(frozen=True)
+class Case:
+    family: str  # "scenes" or "blood"
+    shift: str
+    tuned: bool  # whether the defaults were chosen with it in view
+    steps: int
+    seeds: int
+    more_seeds: dict[str, int] = field(default_factory=dict)  # by row
+    variants: tuple[str, ...] = ()
+
+    @property
+    def name(self) -> str:
+        return f"{self.family} {self.shift}"
+
+
+_ABUSE = ("10x steps", "10x rate", "MRT, 10x rate")
+_ABLATIONS = ("no calibration", "one look", "masked view", "slow teacher")
+CASES = [
+    Case("blood", "pair", True, 300, 1, {"paper DRU": 2, "paper MRT": 2, "our DRU": 3}, ("one look",)),
+    Case("scenes", "fog", True, 200, 2, variants=_ABLATIONS + _ABUSE),
+    Case("scenes", "none", True, 200, 1, variants=_ABUSE),
+    Case("scenes", "noise", True, 200, 1, variants=_ABLATIONS),
+    Case("scenes", "negative", True, 200, 1),  # the source detector finds almost nothing
+    *(Case("scenes", shift, False, 200, 2) for shift in ("night", "rain", "compression", "glare")),
+    *(Case("blood", shift, False, 100, 1) for shift in ("blur", "darkness", "cast", "noise")),
+]
+
+
+def prepare(case: Case, output: Path, blood: Path) -> dict[str, Any]:
+    """Write what the case lacks, and give its model and data."""
+    if case.family == "blood":
+        model, source, given = blood / "pbc_detector", blood / "pbc", {"pair": blood / "bccd"}
+    else:
+        model, source = output / "scenes-source" / "model", output / "data" / "scenes-clear"
+        given = {"none": source, "fog": output / "data" / "scenes-fog"}
+        for folder in given.values():
+            if not folder.exists():
+                with atomic(folder) as draft:
+                    write_scenes(draft, foggy=folder != source)
+        if not (model.parent / "summary.json").exists():
+            hf_daod.adapt("source_only", output=model.parent)  # the demo's detector
+    target = given.get(case.shift) or output / "data" / f"{case.family}-{case.shift}"
+    if not target.exists():
+        write_shifted(source, case.shift, target)
+    split = "val+test" if case.shift == "pair" else "val"
+    return {"model": model, "source": source, "target": target, "val": target, "val_options": {"split": split}}
+
+
+def run_cell(row: str, options: dict[str, Any], folder: Path) -> None:
+    torch.set_num_threads(1)
+    logging.getLogger("hf_daod").addHandler(logging.NullHandler())
+    recipe, own = (ROWS | VARIANTS)[row]
+    data = {"mrt": {}, "source_only": {"source": options["target"], "target": None}}.get(recipe, {"source": None})
+    quiet = {"log_with": "none", "workers": 0, "evaluate_every": 0 if row == "labels" or "paper" in row else None}
+    start = time.process_time()
+    with contextlib.redirect_stdout(io.StringIO()):
+        summary = hf_daod.adapt(recipe, **options | data | quiet | own, batch_size=4, output=folder)
+    lines = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+    before, after = (summary["scores"][when]["AP50"] for when in ("before", "after"))
+    best = max(before, after, *(line["val/teacher_AP50"] for line in lines if "val/teacher_AP50" in line))
+    result = {"before": before, "after": after, "best": best, "seconds": time.process_time() - start}
+    write_text(folder / "result.json", json.dumps(result))
+    for checkpoint in (folder / "checkpoints").iterdir():
+        checkpoint.unlink()
+    print(f"{folder.parent.name}/{folder.name}: {before:.1f} to {after:.1f} in {result['seconds']:.0f} s", flush=True)
+
+
+def cells(case: Case, rows: list[str], output: Path) -> dict[tuple[str, int], Path]:
+    seeds = {row: case.more_seeds.get(row, case.seeds) for row in ROWS} | dict.fromkeys(case.variants, 1)
+    folder = output / case.name.replace(" ", "-")
+    return {
+        (row, seed): folder / f"{row.replace(',', '').replace(' ', '-')}-{seed}"
+        for row in rows
+        for seed in range(seeds.get(row, 0))
+    }
+
+
+def show(cases: list[Case], rows: list[str], output: Path) -> None:
+    results: dict[str, dict[str, list[dict[str, float]]]] = {case.name: {} for case in cases}
+    for case in cases:
+        for (row, _), folder in cells(case, rows, output).items():
+            results[case.name].setdefault(row, []).append(json.loads((folder / "result.json").read_bytes()))
+    for columns in ([row for row in rows if row in group] for group in (ROWS, VARIANTS)):
+        print(f"\n| case | source | {' | '.join(columns)} |\n|{'---|' * (len(columns) + 2)}")
+        for case in cases:
+            own = results[case.name]
+            if own.keys() & columns:
+                values = (", ".join(f"{run['after']:.1f}" for run in own.get(row, [])) for row in columns)
+                source = next(iter(own.values()))[0]["before"]
+                print(f"| {case.name}{' (tuned)' * case.tuned} | {source:.1f} | {' | '.join(values)} |")
+    print()
+    for row in (row for row in rows if row in ROWS):
+        gains = [mean(run["after"] - run["before"] for run in results[c.name][row]) for c in cases if not c.tuned]
+        if gains:
+            print(f"Mean gain of {row} over the {len(gains)} cases not tuned on: {mean(gains):+.1f}")
+    ours = [
+        run for own in results.values() for row, runs in own.items() if row in VARIANTS or "our" in row for run in runs
+    ]
+    if ours:
+        print(f"Over {len(ours)} runs with the label-free choice:")
+        print(f"  the least gain is {min(run['after'] - run['before'] for run in ours):+.1f}")
+        print(f"  the export is on average {mean(run['best'] - run['after'] for run in ours):.1f} below its run's best")
+    print(
+        f"{sum(run['seconds'] for own in results.values() for runs in own.values() for run in runs) / 60:.0f} CPU minutes"
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--blood", type=Path)
+    parser.add_argument("--output", type=Path, default=Path("runs/accuracy"))
+    parser.add_argument("--cases", nargs="+", choices=[case.name for case in CASES])
+    parser.add_argument("--rows", nargs="+", choices=ROWS | VARIANTS, default=list(ROWS | VARIANTS))
+    parser.add_argument("--jobs", type=int, default=2, help="runs at a time, on one thread each")
+    options = parser.parse_args()
+    cases = [c for c in CASES if (options.blood or c.family != "blood") and c.name in (options.cases or [c.name])]
+    print(describe("cpu"), flush=True)
+    with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as pool:
+        futures = []
+        for case in cases:
+            data = prepare(case, options.output, options.blood)
+            for (row, seed), folder in cells(case, options.rows, options.output).items():
+                if not (folder / "result.json").exists():
+                    futures.append(pool.submit(run_cell, row, data | {"steps": case.steps, "seed": seed}, folder))
+        for future in futures:
+            future.result()
+    show(cases, options.rows, options.output)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,65 @@
+"""A fixed handful of target images, on which detectors are compared without labels."""
+
+import itertools
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+
+from hf_daod.data.collation import batches_of_one_size, normalise, to_unit
+from hf_daod.data.images import UnreadableImage
+from hf_daod.data.records import Dataset
+from hf_daod.data.views import Sample, View, make_sample
+from hf_daod.errors import UserError
+from hf_daod.modeling.detector import Detector
+from hf_daod.preprocessing import Preprocessing
+from hf_daod.structures import Images
+from hf_daod.teaching.looks import FAINT, Found, Look, look_at
+
+_LARGEST_PATCH = 320  # pixels a side, so that one pass over all patches fits any device
+
+
+@dataclass
+class Probe:
+    """Images are read on first use, which is on the main process alone."""
+
+    dataset: Dataset
+    preprocessing: Preprocessing
+    count: int
+    seed: int
+    device: torch.device
+
+    @cached_property
+    def samples(self) -> list[Sample]:
+        samples, stream = [], self.dataset.endless(self.seed)
+        for index, (record, _) in enumerate(itertools.islice(stream, min(self.count, self.dataset.size or self.count))):
+            with suppress(UnreadableImage):  # training names and counts it
+                samples.append(make_sample(record, View(), self.preprocessing, index))
+        if not samples:
+            raise UserError(f"None of {self.count} random images of --target is readable. Repair or remove them.")
+        return samples
+
+    def _images(self, pixels: list[torch.Tensor]) -> Images:
+        return normalise([to_unit(each, self.device) for each in pixels], self.preprocessing)
+
+    def patches(self) -> Images:
+        """One batch without padding: a random part of each image that is not unusually small."""
+        rng, sizes = np.random.default_rng(self.seed), np.array([sample.size for sample in self.samples])
+        size = np.minimum(sorted(sizes, key=np.min)[len(sizes) // 2], _LARGEST_PATCH)
+        patches = []
+        for sample in self.samples:
+            if (sample.size >= size).all():
+                top, left = rng.integers(0, sample.size - size, endpoint=True)
+                patches.append(sample.pixels[:, top : top + size[0], left : left + size[1]])
+        return self._images(patches)
+
+    @torch.no_grad()
+    def look(self, detector: Detector, look: Look, faintest: float = FAINT) -> list[Found]:
+        """One for each of `samples`."""
+        found = dict[int, Found]()
+        for batch in batches_of_one_size([sample.size for sample in self.samples], self.device):
+            images = self._images([self.samples[index].pixels for index in batch])
+            found |= zip(batch, look_at(detector, images, look, faintest=faintest), strict=True)
+        return [found[index] for index in range(len(self.samples))]

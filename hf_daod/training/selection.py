@@ -1,0 +1,158 @@
+"""Which detector to export and when to stop, without labels.
+
+The yardstick is a set of anchor boxes on the probe's images: what the starting detector finds when several looks are
+merged, none of them the plain one. A candidate's score is the AP50 of its plain detections against them. It can't
+rise by mere self-agreement, and it falls to 0 for a detector that finds nothing.
+"""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hf_daod import distributed
+from hf_daod.boxes import to_corners
+from hf_daod.data.records import Annotations, Detections
+from hf_daod.evaluation.scoring import score
+from hf_daod.modeling.detector import Detector
+from hf_daod.teaching.looks import MIRROR, TILES, WHOLE, Found, corners, joined, merge, with_hints
+from hf_daod.teaching.probe import Probe
+from hf_daod.teaching.survey import steadiness
+
+logger = logging.getLogger(__name__)
+
+_CONFIDENT = 0.3
+_NUDGES = corners(0.94)  # nearly the whole image, at other phases of the backbone's stride
+# The anchors share the starting detector's errors, so a better teacher can score a little under the best so far.
+_TOLERANCE = 2.5
+_PATIENCE = 4  # checks in a row whose teacher was not chosen
+_ANCHORS_TO_MISS_A_CLASS = 10
+
+
+@dataclass
+class SelectorState:
+    anchors: list[list[list[float]]] = field(default_factory=list)  # by image: x1, y1, x2, y2, class
+    threshold: float = _CONFIDENT  # lower for a detector that is sure of less than a box an image
+    source_score: float = 0
+    top_score: float = 0
+    chosen: str = "the source detector"
+    chosen_step: int = 0
+    chosen_score: float = 0
+    misses: int = 0
+    objection: str = ""  # to the latest teacher, if it was not chosen
+    stopped_run_of: int | None = None  # the stage's length when it was stopped early
+
+    @property
+    def stopped(self) -> bool:
+        return self.stopped_run_of is not None
+
+
+class Selector:
+    """The main process does the work and holds the weights. The others get its state."""
+
+    def __init__(self, probe: Probe, load_source: Callable[[], Detector]) -> None:
+        self.probe, self._load_source = probe, load_source
+        self.state = SelectorState()
+        self.weights: dict[str, Tensor] = {}
+
+    def resume(self, state: dict[str, Any], weights: dict[str, Tensor], steps: int) -> None:
+        self.state, self.weights = SelectorState(**state), {name: tensor.clone() for name, tensor in weights.items()}
+        if self.state.stopped_run_of not in (None, steps):  # the user asks for more
+            self.state.stopped_run_of, self.state.misses = None, 0
+
+    def _set_anchors(self, detector: Detector, tiled: bool) -> None:
+        by_look = [self.probe.look(detector, look, faintest=0.01) for look in (MIRROR, *(TILES if tiled else _NUDGES))]
+        images = [merge(looks) for looks in zip(*by_look, strict=True)]
+        ranked = joined(images).scores.sort(descending=True).values
+        threshold = self.state.threshold = min([_CONFIDENT, *ranked[: len(images)][-1:].tolist()])
+        for found, sample in zip(images, self.probe.samples, strict=True):
+            hints = Found(to_corners(sample.boxes), sample.labels, sample.scores)
+            anchors = with_hints(found.only(found.scores >= threshold), hints)
+            self.state.anchors.append(torch.cat([anchors.boxes, anchors.labels[:, None]], 1).tolist())
+
+    def _judge(self, detector: Detector) -> tuple[float, str]:
+        """The score, and what has collapsed, if anything."""
+        tables = [np.reshape(rows, (-1, 5)) for rows in self.state.anchors]
+        images, classes = self.probe.look(detector, WHOLE, faintest=0), detector.classes
+        wanted = np.bincount(np.concatenate(tables)[:, 4].astype(int), minlength=len(classes))
+        if not wanted.any():
+            return 0, "the starting detector found nothing to compare it with"
+        truths = [
+            Annotations(t[:, :4], t[:, 4].astype(np.int64), *np.zeros((2, len(t)), bool), np.ones(len(t)))
+            for t in tables
+        ]
+        found = [Detections(f.boxes.numpy(), f.labels.numpy(), f.scores.numpy()) for f in images]
+        # A class with a stray anchor or two would weigh as much as any other.
+        common = [name for name, count in zip(classes, wanted, strict=True) if count >= min(5, wanted.max())]
+        value = score(truths, found, classes, common).AP50
+        everything = joined(images)
+        sure = np.bincount(everything.labels[everything.scores >= self.state.threshold], minlength=len(classes))
+        if lost := np.flatnonzero((wanted >= _ANCHORS_TO_MISS_A_CLASS) & (sure < wanted / 10)).tolist():
+            return value, f"its boxes of {', '.join(classes[label] for label in lost)} had vanished"
+        if sure.sum() > max(4 * wanted.sum(), len(everything.scores) / 2):
+            return value, "its boxes had multiplied"
+        return value, ""
+
+    def _choose(self, detector: Detector, name: str, step: int, value: float) -> None:
+        state = self.state
+        state.chosen, state.chosen_step, state.chosen_score, state.misses = name, step, value, 0
+        self.weights = {key: tensor.detach().to("cpu", copy=True) for key, tensor in detector.state_dict().items()}
+
+    def _consider(self, detector: Detector, name: str, step: int) -> dict[str, float]:
+        """The latest detector that is sound, no worse than the source, and near the best so far, is the choice."""
+        state, (value, objection) = self.state, self._judge(detector)
+        if not objection and value <= state.source_score:
+            objection = f"it scored {value:.1f}, no more than the source detector"
+        if not objection and value < state.top_score - _TOLERANCE:
+            objection = f"its score had fallen to {value:.1f}"
+        state.objection = objection
+        if objection:
+            state.misses += step > 0
+        else:
+            state.top_score = max(state.top_score, value)
+            self._choose(detector, name, step, value)
+        return {"selection/score": value, "selection/source_score": state.source_score}
+
+    def _share(self, work: Callable[[], dict[str, float]]) -> dict[str, float]:
+        values, self.state = distributed.on_main(lambda: (work(), self.state))
+        return values
+
+    def begin(self, start: Detector, chosen: dict[str, str]) -> dict[str, float]:
+        """`start` is what training starts from, which calibration or an earlier stage may have changed."""
+
+        def work() -> dict[str, float]:
+            source = self._load_source()
+            changed = not all(map(torch.equal, start.state_dict().values(), source.state_dict().values()))
+            steadier = max(source, start, key=lambda detector: steadiness(detector, self.probe)) if changed else source
+            self._set_anchors(steadier, chosen.get("looks") == "tiles")
+            self.state.source_score = self.state.top_score = self._judge(source)[0]
+            self._choose(source, self.state.chosen, 0, self.state.source_score)
+            return self._consider(start.eval(), "the detector at the start of teaching", 0)
+
+        return self._share(work)
+
+    def check(self, teacher: Detector, step: int, steps: int) -> dict[str, float]:
+        values = self._share(lambda: self._consider(teacher.eval(), f"the teacher after {step:,} steps", step))
+        if self.state.misses >= _PATIENCE and step < steps:
+            self.state.stopped_run_of = steps
+            logger.info("Stopping early at step %d: %d checks in a row found no better teacher.", step, _PATIENCE)
+        return values
+
+    def conclude(self, detector: Detector, first: int) -> dict[str, Any]:
+        """Put the chosen weights into the detector, and say why. `first` counts the earlier stages' steps."""
+        state = self.state
+        if distributed.is_main():
+            detector.load_state_dict(self.weights)
+        reason = f"The export is {state.chosen}, with a label-free score of {state.chosen_score:.1f}"
+        reason += (
+            "." if state.chosen == SelectorState.chosen else f" against the source detector's {state.source_score:.1f}."
+        )
+        if state.objection:
+            reason += f" The last teacher was passed over: {state.objection}."
+        if state.stopped:
+            reason += " Training stopped early."
+        return {"mode": "auto", "step": first + state.chosen_step, "reason": reason}
