@@ -24,7 +24,7 @@ def export(model: str | os.PathLike, output: str | os.PathLike, height: int, wid
     require(height > 0, "height", "positive")
     require(width > 0, "width", "positive")
     if not all(map(find_spec, ("onnx", "onnxscript"))):
-        raise UserError("Exporting needs onnx and onnxscript. Install them with: pip install 'hf_daod[onnx]'")
+        raise UserError("Exporting needs onnx and onnxscript. Install them with: pip install onnx onnxscript")
 
     # torch takes seconds to import, and the help or a mistake above doesn't need it.
     from hf_daod.modeling.onnx_export import write_onnx
