@@ -22,7 +22,7 @@ lint: .venv/installed
 gpu-check: .venv/installed
 	$(BIN)/python -c "import torch; assert torch.cuda.is_available(), 'gpu-check needs a CUDA device'"
 	$(BIN)/pytest -q -m gpu
-	$(BIN)/pytest -q tests/methods/test_replays.py
+	$(BIN)/pytest -q tests/methods/test_replays.py tests/recipe -k "replays or presets_run or launched or another_models"
 	$(BIN)/python -m benchmarks.attention --device cuda --dtype bf16 --batch_size 8
 	$(BIN)/python -m benchmarks.step --device cuda --sizes paper --tasks dru mrt --batch_size 8
 	$(BIN)/python -m benchmarks.loading --device cuda

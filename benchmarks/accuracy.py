@@ -10,6 +10,7 @@ import io
 import json
 import logging
 import multiprocessing
+import re
 import time
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field
@@ -20,11 +21,18 @@ from typing import Any
 import torch
 
 import hf_daod
+from benchmarks.baseline import PlainDru
 from benchmarks.machine import describe
 from benchmarks.shifts import write_shifted
+from hf_daod.data.loader import Loader
+from hf_daod.data.opening import open_dataset
 from hf_daod.data.scenes import write_scenes
+from hf_daod.data.views import View
 from hf_daod.files import atomic, write_text
+from hf_daod.modeling.storage import load_model
 
+NOT_IN_NAMES = r"\W+"
+_PLAIN = "plain-dru.json"
 _TEACHING = {"stages": "teaching", "mae": {"until": 0.4}}
 # Each row's recipe and options. The last one alone trains on the target's labels.
 ROWS: dict[str, tuple[str, dict[str, Any]]] = {
@@ -39,8 +47,7 @@ ROWS: dict[str, tuple[str, dict[str, Any]]] = {
 VARIANTS: dict[str, tuple[str, dict[str, Any]]] = {
     "no calibration": ("dru", {"teacher": {"calibrate": False}}),
     "one look": ("dru", {"teacher": {"looks": "whole"}}),
-    "masked view": ("dru", {"dru": {"masked_view": True}}),
-    "slow teacher": ("dru", {"teacher": {"horizon": 1 / 6}}),
+    "paper's step": ("dru", {"dru": {"masked_view": True, "teacher_interval": None}, "teacher": {"threshold": 0.3}}),
     "10x steps": ("dru", {"steps": 2000}),
     "10x rate": ("dru", {"schedule": {"learning_rate": 2e-3}}),
     "MRT, 10x rate": ("mrt", {"schedule": {"learning_rate": 2e-3}, **_TEACHING}),
@@ -63,7 +70,7 @@ class Case:
 
 
 _ABUSE = ("10x steps", "10x rate", "MRT, 10x rate")
-_ABLATIONS = ("no calibration", "one look", "masked view", "slow teacher")
+_ABLATIONS = ("no calibration", "one look", "paper's step")
 CASES = [
     Case("blood", "pair", True, 300, 1, {"paper DRU": 2, "paper MRT": 2, "our DRU": 3}, ("one look",)),
     Case("scenes", "fog", True, 200, 2, variants=_ABLATIONS + _ABUSE),
@@ -114,11 +121,24 @@ def run_cell(row: str, options: dict[str, Any], folder: Path) -> None:
     print(f"{folder.parent.name}/{folder.name}: {before:.1f} to {after:.1f} in {result['seconds']:.0f} s", flush=True)
 
 
+def time_plain_dru(data: dict[str, Any], steps: int, file: Path) -> None:
+    """CPU seconds a step of the plain baseline, on a case's own model and images."""
+    torch.set_num_threads(1)
+    stock, preprocessing = load_model(data["model"])
+    images, views = open_dataset(data["target"], labels=False), {"target": View(strong=True, mask_block=16)}
+    loop = PlainDru(stock, alpha=0.98)
+    draws = Loader({"target": images}, views, preprocessing, 4, (0,), torch.device("cpu")).draws({})
+    start = time.process_time()
+    for _ in range(steps):
+        loop.step(next(draws).batches[0])
+    write_text(file, json.dumps({"steps": steps, "seconds": time.process_time() - start}))
+
+
 def cells(case: Case, rows: list[str], output: Path) -> dict[tuple[str, int], Path]:
     seeds = {row: case.more_seeds.get(row, case.seeds) for row in ROWS} | dict.fromkeys(case.variants, 1)
     folder = output / case.name.replace(" ", "-")
     return {
-        (row, seed): folder / f"{row.replace(',', '').replace(' ', '-')}-{seed}"
+        (row, seed): folder / f"{re.sub(NOT_IN_NAMES, '-', row)}-{seed}"
         for row in rows
         for seed in range(seeds.get(row, 0))
     }
@@ -142,6 +162,10 @@ def show(cases: list[Case], rows: list[str], output: Path) -> None:
         gains = [mean(run["after"] - run["before"] for run in results[c.name][row]) for c in cases if not c.tuned]
         if gains:
             print(f"Mean gain of {row} over the {len(gains)} cases not tuned on: {mean(gains):+.1f}")
+    if pair := results.get("blood pair", {}).get("our DRU"):
+        plain, whole = json.loads((output / _PLAIN).read_bytes()), mean(run["seconds"] for run in pair)
+        print(f"CPU seconds a step on the pair: {whole / CASES[0].steps:.2f} for our whole DRU run, and", end=" ")
+        print(f"{plain['seconds'] / plain['steps']:.2f} for the plain baseline over {plain['steps']} steps")
     ours = [
         run for own in results.values() for row, runs in own.items() if row in VARIANTS or "our" in row for run in runs
     ]
@@ -161,6 +185,7 @@ def main() -> None:
     parser.add_argument("--cases", nargs="+", choices=[case.name for case in CASES])
     parser.add_argument("--rows", nargs="+", choices=ROWS | VARIANTS, default=list(ROWS | VARIANTS))
     parser.add_argument("--jobs", type=int, default=2, help="runs at a time, on one thread each")
+    parser.add_argument("--plain_steps", type=int, default=60, help="of the plain baseline, to time it on the pair")
     options = parser.parse_args()
     cases = [c for c in CASES if (options.blood or c.family != "blood") and c.name in (options.cases or [c.name])]
     print(describe("cpu"), flush=True)
@@ -171,6 +196,8 @@ def main() -> None:
             for (row, seed), folder in cells(case, options.rows, options.output).items():
                 if not (folder / "result.json").exists():
                     futures.append(pool.submit(run_cell, row, data | {"steps": case.steps, "seed": seed}, folder))
+            if case.shift == "pair" and "our DRU" in options.rows and not (options.output / _PLAIN).exists():
+                futures.append(pool.submit(time_plain_dru, data, options.plain_steps, options.output / _PLAIN))
         for future in futures:
             future.result()
     show(cases, options.rows, options.output)

@@ -191,11 +191,14 @@ def main() -> None:
 
     rate = convolution_rate(options.device)
     print(f"{describe(options.device)}\nThe floor is our step's products at a convolution's {rate:.0f} GFLOP/s.")
+    if options.kernels is None and "torch-ms-deform-attn" not in kernels:
+        print("torch-ms-deform-attn is not installed, so the best baseline is missing. See docs/speed.md.")
     for size in options.sizes:
         setting = replace(SETTINGS[size], batch_size=options.batch_size or SETTINGS[size].batch_size)
         for task in options.tasks:
             title = f"{task}, {size} size, batch {setting.batch_size}"
             print(f"\n{title:<40}{'seconds':>9}{'/ ours':>9}{'peak GB':>9}")
+            ours = math.nan
             for kernel in kernels:
                 with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
                     try:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 START = "start"  # the detector that a run begins with, kept like the result of a stage before the first
+LAST = "last"  # the last teacher, when another detector was chosen as the export
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,10 @@ class RunFolder:
     @property
     def checkpoints(self) -> Path:
         return self.path / "checkpoints"
+
+    @property
+    def probe(self) -> Path:
+        return self.path / "stages" / "probe.safetensors"
 
     def stage(self, name: str) -> Path:
         """The stock folder that a stage leaves. The last stage's is `model`."""

@@ -1,6 +1,7 @@
 """Another model's detections on the target images, from a COCO dataset file whose annotations have scores."""
 
 import itertools
+import logging
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -14,6 +15,8 @@ from hf_daod.data.indexed import IndexedDataset
 from hf_daod.data.label_files import read_json
 from hf_daod.data.records import Cursor, Dataset, Detections, Record
 from hf_daod.errors import UserError
+
+logger = logging.getLogger(__name__)
 
 _STREAMED_IMAGES_TO_MATCH = 200
 
@@ -83,17 +86,30 @@ class HintedDataset(Dataset):
         self._by_last_part = defaultdict(list)
         for name in self._found:
             self._by_last_part[name.rpartition("/")[2]].append(name)
-        tried = itertools.islice(self, None if isinstance(images, IndexedDataset) else _STREAMED_IMAGES_TO_MATCH)
-        if not sum(record.hints is not None for record in tried):  # not `any`, so that every ambiguous name is met now
+        claimed, tried = dict[str, str](), 0
+        for record in itertools.islice(
+            images, None if isinstance(images, IndexedDataset) else _STREAMED_IMAGES_TO_MATCH
+        ):
+            name, tried = self._name_of(record.name), tried + 1
+            if name is not None and claimed.setdefault(name, record.name) != record.name:
+                raise UserError(
+                    f"In --pseudo_labels {path}, {name} could be {claimed[name]} or {record.name}. "
+                    "Give each file_name as its path inside --target."
+                )
+        if not claimed:
             raise UserError(f"--pseudo_labels {path} names none of the images of {images.name}. Compare its file_name.")
+        logger.info("--pseudo_labels covers %d of the %d target images that were compared.", len(claimed), tried)
 
-    def _hinted(self, record: Record) -> Record:
-        own = record.name
+    def _name_of(self, own: str) -> str | None:
         names = [own] if own in self._found else self._by_last_part.get(own.rpartition("/")[2], [])
         names = [name for name in names if f"/{name}".endswith(f"/{own}") or own.endswith(f"/{name}")]
         if len(names) > 1:
             raise UserError(f"In --pseudo_labels {self.path}, both {names[0]} and {names[1]} could be {own}. Keep one.")
-        return replace(record, hints=self._found[names[0]]) if names else record
+        return names[0] if names else None
+
+    def _hinted(self, record: Record) -> Record:
+        name = self._name_of(record.name)
+        return record if name is None else replace(record, hints=self._found[name])
 
     def __iter__(self) -> Iterator[Record]:
         return map(self._hinted, self.images)

@@ -8,7 +8,7 @@ import itertools
 import zlib
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -55,11 +55,19 @@ class Loader:
     def _seed(self, stream: str, *parts: int) -> int:
         return int(np.random.SeedSequence([*self.seed, zlib.crc32(stream.encode()), *parts]).generate_state(1)[0])
 
+    def _pinned(self, sample: Sample) -> Sample:
+        """Only page-locked pixels travel to a GPU while it works."""
+        if self.device.type != "cuda":
+            return sample
+        with torch.cuda.device(self.device):  # a new thread starts on GPU 0
+            return replace(sample, pixels=sample.pixels.pin_memory())
+
     def _first_readable(self, stream: str, records: list[Record], seed: int) -> tuple[Sample | None, dict[str, str]]:
         unreadable: dict[str, str] = {}
         for record in records:
             try:
-                return make_sample(record, self.views[stream], self.preprocessing, seed), unreadable
+                assert stream != "target" or record.annotations is None, "target labels must never reach training"
+                return self._pinned(make_sample(record, self.views[stream], self.preprocessing, seed)), unreadable
             except UnreadableImage as error:
                 unreadable[f"{stream}: {record.name}"] = str(error)
         return None, unreadable

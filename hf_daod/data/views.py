@@ -36,9 +36,9 @@ class Sample:
     boxes: Tensor  # (n, 4): centre and size, relative
     labels: Tensor
     scores: Tensor  # 1 for a true label, and otherwise a hint's
-    photometry: Photometry | None
-    keep: Tensor | None  # (rows, columns) bool: the blocks that the masked view keeps
-    seed: int
+    photometry: Photometry | None = None
+    keep: Tensor | None = None  # (rows, columns) bool: the blocks that the masked view keeps
+    seed: int = 0
 
     @property
     def size(self) -> Size:

@@ -39,7 +39,7 @@ class DruConfig:
     retrain: Literal["decoder", "encoder", "nothing"] = "decoder"
     """What retraining restores: all but the backbone and encoder, only those two, or nothing."""
     teacher_interval: int | None = None
-    """Update the teacher every so many steps, in place of when the student improves."""
+    """Update the teacher every so many steps, or with null when the student improves."""
     mask_block: int | None = None
     """Side of a masked block in pixels. By default a tenth of the image's short side, and at most 64."""
     mask_ratio: float = 0.5

@@ -26,9 +26,7 @@ class TeacherConfig:
     """The teacher and its pseudo-labels."""
 
     alpha: float | None = None
-    """The share of the teacher that each update keeps. By default it follows from the horizon."""
-    horizon: float = 1 / 6
-    """The share of the run that the teacher averages over, if it is updated at every step."""
+    """The share of the teacher that each update keeps. By default it averages over a sixth of the run."""
     calibrate: bool = False
     """First measure the backbone's norms on target images, if the detector is steadier with them."""
     looks: Literal["auto", "whole", "mirror", "tiles"] = "whole"
@@ -42,12 +40,11 @@ class TeacherConfig:
 
     def __post_init__(self) -> None:
         require(self.alpha is None or 0 <= self.alpha <= 1, "teacher.alpha", "from 0 to 1")
-        require(self.horizon > 0, "teacher.horizon", "positive")
         require(0 <= self.threshold < 1, "teacher.threshold", "from 0 to below 1")
         require(self.nms is None or 0 <= self.nms <= 1, "teacher.nms", "from 0 to 1")
 
     def resolved(self, scale: Scale) -> "TeacherConfig":
-        return replace(self, alpha=max(0.5, 1 - 1 / (self.horizon * scale.steps)) if self.alpha is None else self.alpha)
+        return replace(self, alpha=max(0.5, 1 - 6 / scale.steps) if self.alpha is None else self.alpha)
 
 
 @dataclass(frozen=True)
@@ -109,9 +106,9 @@ class MeanTeacher(Method):
             # Tiles are left to the starting detector. A teacher that had learnt their boxes on whole images would
             # overshoot on tiles, and the boxes would shrink step after step.
             assert self.start is not None
-            others = [look_at(self.start, weak, tile) for tile in TILES]
+            others = look_at(self.start, weak, TILES)
         else:
-            others = [look_at(self.teacher, weak, MIRROR)]
+            others = look_at(self.teacher, weak, [MIRROR])
         return [merge([first.only(first.scores > FAINT), *rest]) for first, *rest in zip(whole, *others, strict=True)]
 
     def label(

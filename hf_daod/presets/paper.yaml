@@ -2,9 +2,9 @@
 all:
   select: last
 mean_teacher:
-  teacher: &teacher {calibrate: false, looks: whole, horizon: 0.166667}
+  teacher: &teacher {calibrate: false, looks: whole, threshold: 0.3}
 dru:
   teacher: *teacher
-  dru: {masked_view: true}
+  dru: {masked_view: true, teacher_interval: null}
 mrt:
   teacher: {<<: *teacher, class_only: true}

@@ -16,7 +16,7 @@ from hf_daod.teaching.thresholds import ThresholdConfig
 from hf_daod.training.optimization import Schedule
 
 # presets/paper.yaml takes back every way in which these defaults differ from the papers.
-_TEACHER = TeacherConfig(calibrate=True, looks="auto")
+_TEACHER = TeacherConfig(calibrate=True, looks="auto", threshold=0.35)
 
 
 @dataclass(frozen=True)
@@ -72,8 +72,8 @@ class DruRecipe(Recipe):
     """Adapt a detector to unlabelled images with Dynamic Retraining-Updating."""
 
     name = "dru"
-    teacher: TeacherConfig = replace(_TEACHER, horizon=0.05)  # most of DRU's steps leave the teacher as it is
-    dru: DruConfig = DruConfig(masked_view=False)
+    teacher: TeacherConfig = _TEACHER
+    dru: DruConfig = DruConfig(masked_view=False, teacher_interval=1)
 
     def plan(self) -> list[Stage]:
         return [Stage(self.name, ("target",), self.schedule, lambda d, _: Dru(d, self.teacher, self.dru))]
@@ -90,7 +90,7 @@ class MrtRecipe(Recipe):
     mae_schedule: Schedule = Schedule(epochs=40, drop_at=0.75)
     schedule: Schedule = Schedule(epochs=80)
     source_view: SourceViewConfig = SourceViewConfig()
-    teacher: TeacherConfig = replace(_TEACHER, nms=0.7)
+    teacher: TeacherConfig = replace(_TEACHER, nms=0.7, threshold=0.3)
     retraining: RetrainingConfig = RetrainingConfig(enabled=True)
     thresholds: ThresholdConfig = ThresholdConfig()
     discriminators: DiscriminatorConfig = DiscriminatorConfig()

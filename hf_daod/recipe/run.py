@@ -33,7 +33,9 @@ logger = logging.getLogger(__name__)
 def _begin_or_continue(
     recipe: Recipe, datasets: dict[str, Dataset], steps: dict[str, int], folder: RunFolder
 ) -> RunRecord:
-    if record := RunRecord.read(folder):
+    record = RunRecord.read(folder)
+    # A run that failed before it saved any training holds nothing, and must not stand in the way of its correction.
+    if record and (record.results.keys() - {START} or any(folder.checkpoints.glob("step-*"))):
         record.continue_as(recipe, steps, folder)
         if list(steps)[-1] not in record.results:
             folder.summary.unlink(missing_ok=True)  # it marks a finished run
@@ -47,6 +49,7 @@ def _begin_or_continue(
         datasets |= inputs.with_classes(recipe, datasets, detector.classes)
         for stage in record.resolve(recipe).plan():
             stage.method(detector, preprocessing)
+        folder.probe.unlink(missing_ok=True)
         export(detector, preprocessing, folder.stage(START))
     record.write(folder, recipe)
     return record

@@ -1,6 +1,7 @@
 """Runs a recipe's stages from wherever its checkpoints left off."""
 
 import logging
+import shutil
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass
 from functools import partial
@@ -25,7 +26,7 @@ from hf_daod.recipe.config import Recipe, Stage
 from hf_daod.recipe.processes import uses_bf16
 from hf_daod.recipe.record import RunRecord
 from hf_daod.recipe.summary import stage_before
-from hf_daod.run_folder import START, RunFolder
+from hf_daod.run_folder import LAST, START, RunFolder
 from hf_daod.teaching.probe import Probe
 from hf_daod.training.checkpoints import Checkpoint, Checkpoints
 from hf_daod.training.journal import Journal
@@ -127,7 +128,7 @@ class Stages:
         if "target" in stage.streams:
             # As many images as an eighth of the stage's own, so that comparing never costs more than training.
             count = min(_MOST_PROBE_IMAGES, max(4, record.horizon[stage.name] * recipe.batch_size // 8))
-            trainer.probe = Probe(self.datasets["target"], preprocessing, count, recipe.seed, device)
+            trainer.probe = Probe(self.datasets["target"], preprocessing, count, recipe.seed, device, self.folder.probe)
             if recipe.select == "auto" and stage.name == names[-1]:
                 source = stage_before(recipe, record) or START
                 trainer.selector = Selector(trainer.probe, lambda: self.load(source)[0])
@@ -142,6 +143,10 @@ class Stages:
             "incidents": asdict(trainer.incidents),
         }
         if trainer.selector is not None:
+            if trainer.selector.state.objection:  # the score can be wrong, and then the user needs this one
+                distributed.on_main(partial(export, method.exported, preprocessing, self.folder.stage(LAST)))
+            else:
+                distributed.on_main(partial(shutil.rmtree, self.folder.stage(LAST), ignore_errors=True))
             facts["selection"] = trainer.selector.conclude(method.exported, first)
         distributed.on_main(partial(export, method.exported, preprocessing, self.result_of(stage.name)))
         length = distributed.on_main(lambda: trainer.journal.length)

@@ -1,7 +1,6 @@
 """A few of a dataset's images, and what a detector finds in them."""
 
 import logging
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
@@ -12,7 +11,7 @@ from torch import Tensor
 
 from hf_daod.boxes import to_corners
 from hf_daod.data.classes import MatchedDataset
-from hf_daod.data.collation import normalise, to_unit
+from hf_daod.data.collation import batches_of_one_size, normalise, to_unit
 from hf_daod.data.images import UnreadableImage
 from hf_daod.data.indexed import IndexedDataset
 from hf_daod.data.records import Dataset, Detections, Record
@@ -26,7 +25,6 @@ logger = logging.getLogger(__name__)
 
 _MOST_TRIED = 64  # images of a dataset, with the unreadable ones
 _CPU_PIXELS = 2_500_000  # of a dataset's resized images: three at the papers' size
-_BATCH = 8
 
 
 @dataclass(frozen=True)
@@ -68,11 +66,8 @@ def take_samples(dataset: Dataset, preprocessing: Preprocessing, count: int, dev
 
 @torch.no_grad()
 def find_objects(detector: Detector, preprocessing: Preprocessing, samples: Sequence[Sample]) -> list[Finding]:
-    by_size = defaultdict(list)  # padding would change the predictions
-    for index, sample in enumerate(samples):
-        by_size[sample.pixels.shape].append(index)
-    found = {}
-    for batch in (own[start : start + _BATCH] for own in by_size.values() for start in range(0, len(own), _BATCH)):
+    found, sizes = {}, [(sample.pixels.shape[1], sample.pixels.shape[2]) for sample in samples]
+    for batch in batches_of_one_size(sizes, detector.device):
         output = detector(normalise([to_unit(samples[i].pixels, detector.device) for i in batch], preprocessing))
         scores, labels = output.predictions.logits[-1].sigmoid().max(-1)
         columns = (to_corners(output.predictions.boxes[-1]), labels, scores, output.queries)

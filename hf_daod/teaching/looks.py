@@ -83,19 +83,26 @@ def best_classes(predictions: Predictions) -> list[Found]:
     return [Found(rows[:, :4], rows[:, 4].long(), rows[:, 5]) for rows in table]
 
 
-def look_at(detector: Detector, images: Images, look: Look, faintest: float = FAINT) -> list[Found]:
-    cut, windows = _cut(images, look)
-    results = []
-    for found, window in zip(best_classes(detector.predict(cut)), windows, strict=True):
-        boxes = found.boxes
-        if look.mirrored:
-            boxes = torch.stack([1 - boxes[:, 2], boxes[:, 1], 1 - boxes[:, 0], boxes[:, 3]], 1)
-        boxes = boxes * (window[2:] - window[:2]).repeat(2) + window[:2].repeat(2)
-        sight = torch.where((window > 0) & (window < 1), window + _CUT_MARGIN * _INWARD, _EVERYWHERE)
-        results.append(
-            Found(boxes, found.labels, found.scores, sight).only((found.scores > faintest) & _within(boxes, sight))
-        )
-    return results
+def _placed(found: Found, look: Look, window: Tensor, faintest: float) -> Found:
+    boxes = found.boxes
+    if look.mirrored:
+        boxes = torch.stack([1 - boxes[:, 2], boxes[:, 1], 1 - boxes[:, 0], boxes[:, 3]], 1)
+    boxes = boxes * (window[2:] - window[:2]).repeat(2) + window[:2].repeat(2)
+    sight = torch.where((window > 0) & (window < 1), window + _CUT_MARGIN * _INWARD, _EVERYWHERE)
+    return Found(boxes, found.labels, found.scores, sight).only((found.scores > faintest) & _within(boxes, sight))
+
+
+def look_at(detector: Detector, images: Images, looks: Sequence[Look], faintest: float = FAINT) -> list[list[Found]]:
+    """By look, then image. Every pass is queued on the device before the host waits for the first."""
+    cuts = [_cut(images, look) for look in looks]
+    passes = [detector.predict(cut) for cut, _ in cuts]
+    return [
+        [
+            _placed(found, look, window, faintest)
+            for found, window in zip(best_classes(predictions), windows, strict=True)
+        ]
+        for look, (_, windows), predictions in zip(looks, cuts, passes, strict=True)
+    ]
 
 
 def joined(parts: Sequence[Found]) -> Found:

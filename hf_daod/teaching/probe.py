@@ -4,35 +4,54 @@ import itertools
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 
 import numpy as np
 import torch
+from safetensors.torch import load_file, save_file
 
 from hf_daod.data.collation import batches_of_one_size, normalise, to_unit
 from hf_daod.data.images import UnreadableImage
 from hf_daod.data.records import Dataset
 from hf_daod.data.views import Sample, View, make_sample
 from hf_daod.errors import UserError
+from hf_daod.files import atomic
 from hf_daod.modeling.detector import Detector
 from hf_daod.preprocessing import Preprocessing
 from hf_daod.structures import Images
 from hf_daod.teaching.looks import FAINT, Found, Look, look_at
 
+_KEPT = ("pixels", "boxes", "labels", "scores")
 _LARGEST_PATCH = 320  # pixels a side, so that one pass over all patches fits any device
 
 
 @dataclass
 class Probe:
-    """Images are read on first use, which is on the main process alone."""
+    """Images are drawn on first use, which is on the main process alone.
+
+    They are kept in `file`, so that a resumed run compares on the same ones even if the data was repaired or extended.
+    """
 
     dataset: Dataset
     preprocessing: Preprocessing
     count: int
     seed: int
     device: torch.device
+    file: Path
 
     @cached_property
     def samples(self) -> list[Sample]:
+        if not self.file.exists():
+            tensors = {
+                f"{i}/{name}": getattr(s, name).contiguous() for i, s in enumerate(self._draw()) for name in _KEPT
+            }
+            with atomic(self.file) as draft:
+                save_file(tensors, draft)
+        tensors = load_file(self.file)
+        rows = ([tensors[f"{i}/{name}"] for name in _KEPT] for i in range(len(tensors) // len(_KEPT)))
+        return [Sample(pixels, boxes, labels, scores) for pixels, boxes, labels, scores in rows]
+
+    def _draw(self) -> list[Sample]:
         samples, stream = [], self.dataset.endless(self.seed)
         for index, (record, _) in enumerate(itertools.islice(stream, min(self.count, self.dataset.size or self.count))):
             with suppress(UnreadableImage):  # training names and counts it
@@ -61,5 +80,5 @@ class Probe:
         found = dict[int, Found]()
         for batch in batches_of_one_size([sample.size for sample in self.samples], self.device):
             images = self._images([self.samples[index].pixels for index in batch])
-            found |= zip(batch, look_at(detector, images, look, faintest=faintest), strict=True)
+            found |= zip(batch, look_at(detector, images, [look], faintest)[0], strict=True)
         return [found[index] for index in range(len(self.samples))]

@@ -26,7 +26,7 @@ def explaining_memory() -> Iterator[None]:
             raise
         raise UserError(
             "Out of memory. --accumulation 2 (or more) and --activation_checkpointing true need less and give the same "
-            "training. A smaller --batch_size or --image_size needs less too."
+            "training. So does a new run with a smaller --batch_size or --image_size."
         ) from error
 
 

@@ -18,6 +18,7 @@ from hf_daod import distributed
 from hf_daod.boxes import to_corners
 from hf_daod.data.records import Annotations, Detections
 from hf_daod.evaluation.scoring import score
+from hf_daod.facts import CONFIDENT
 from hf_daod.modeling.detector import Detector
 from hf_daod.teaching.looks import MIRROR, TILES, WHOLE, Found, corners, joined, merge, with_hints
 from hf_daod.teaching.probe import Probe
@@ -25,18 +26,19 @@ from hf_daod.teaching.survey import steadiness
 
 logger = logging.getLogger(__name__)
 
-_CONFIDENT = 0.3
 _NUDGES = corners(0.94)  # nearly the whole image, at other phases of the backbone's stride
-# The anchors share the starting detector's errors, so a better teacher can score a little under the best so far.
-_TOLERANCE = 2.5
+# The anchors share the starting detector's errors, so a better teacher can score under the best so far: by this many
+# points, or by this share of the way from that best to 100, which is long where the anchors are unreliable.
+_TOLERANCE, _DOUBT = 2.5, 0.25
+_FAINT_SHARE = 0.25  # of the threshold. Above it the start half saw something, and finding that is no error.
 _PATIENCE = 4  # checks in a row whose teacher was not chosen
 _ANCHORS_TO_MISS_A_CLASS = 10
 
 
 @dataclass
 class SelectorState:
-    anchors: list[list[list[float]]] = field(default_factory=list)  # by image: x1, y1, x2, y2, class
-    threshold: float = _CONFIDENT  # lower for a detector that is sure of less than a box an image
+    anchors: list[list[list[float]]] = field(default_factory=list)  # by image: x1, y1, x2, y2, class, score
+    threshold: float = CONFIDENT  # lower for a detector that is sure of less than a box an image
     source_score: float = 0
     top_score: float = 0
     chosen: str = "the source detector"
@@ -44,11 +46,13 @@ class SelectorState:
     chosen_score: float = 0
     misses: int = 0
     objection: str = ""  # to the latest teacher, if it was not chosen
-    stopped_run_of: int | None = None  # the stage's length when it was stopped early
+    steps: int = 0  # the stage's length at the latest check
+    stopped: bool = False
 
-    @property
-    def stopped(self) -> bool:
-        return self.stopped_run_of is not None
+
+def _as_truth(anchors: np.ndarray, threshold: float) -> Annotations:
+    count, faint = len(anchors), anchors[:, 5] < threshold
+    return Annotations(anchors[:, :4], anchors[:, 4].astype(np.int64), np.zeros(count, bool), faint, np.ones(count))
 
 
 class Selector:
@@ -61,30 +65,27 @@ class Selector:
 
     def resume(self, state: dict[str, Any], weights: dict[str, Tensor], steps: int) -> None:
         self.state, self.weights = SelectorState(**state), {name: tensor.clone() for name, tensor in weights.items()}
-        if self.state.stopped_run_of not in (None, steps):  # the user asks for more
-            self.state.stopped_run_of, self.state.misses = None, 0
+        if self.state.steps != steps:  # the user asks for more
+            self.state.stopped, self.state.misses = False, 0
 
     def _set_anchors(self, detector: Detector, tiled: bool) -> None:
         by_look = [self.probe.look(detector, look, faintest=0.01) for look in (MIRROR, *(TILES if tiled else _NUDGES))]
         images = [merge(looks) for looks in zip(*by_look, strict=True)]
         ranked = joined(images).scores.sort(descending=True).values
-        threshold = self.state.threshold = min([_CONFIDENT, *ranked[: len(images)][-1:].tolist()])
+        threshold = self.state.threshold = min([CONFIDENT, *ranked[: len(images)][-1:].tolist()])
         for found, sample in zip(images, self.probe.samples, strict=True):
-            hints = Found(to_corners(sample.boxes), sample.labels, sample.scores)
-            anchors = with_hints(found.only(found.scores >= threshold), hints)
-            self.state.anchors.append(torch.cat([anchors.boxes, anchors.labels[:, None]], 1).tolist())
+            hints = Found(to_corners(sample.boxes), sample.labels, torch.ones_like(sample.scores))
+            anchors = with_hints(found.only(found.scores >= threshold * _FAINT_SHARE), hints)
+            columns = [anchors.boxes, anchors.labels[:, None], anchors.scores[:, None]]
+            self.state.anchors.append(torch.cat(columns, 1).tolist())
 
     def _judge(self, detector: Detector) -> tuple[float, str]:
         """The score, and what has collapsed, if anything."""
-        tables = [np.reshape(rows, (-1, 5)) for rows in self.state.anchors]
+        truths = [_as_truth(np.reshape(rows, (-1, 6)), self.state.threshold) for rows in self.state.anchors]
         images, classes = self.probe.look(detector, WHOLE, faintest=0), detector.classes
-        wanted = np.bincount(np.concatenate(tables)[:, 4].astype(int), minlength=len(classes))
+        wanted = np.bincount(np.concatenate([t.labels[~t.difficult] for t in truths]), minlength=len(classes))
         if not wanted.any():
             return 0, "the starting detector found nothing to compare it with"
-        truths = [
-            Annotations(t[:, :4], t[:, 4].astype(np.int64), *np.zeros((2, len(t)), bool), np.ones(len(t)))
-            for t in tables
-        ]
         found = [Detections(f.boxes.numpy(), f.labels.numpy(), f.scores.numpy()) for f in images]
         # A class with a stray anchor or two would weigh as much as any other.
         common = [name for name, count in zip(classes, wanted, strict=True) if count >= min(5, wanted.max())]
@@ -107,7 +108,7 @@ class Selector:
         state, (value, objection) = self.state, self._judge(detector)
         if not objection and value <= state.source_score:
             objection = f"it scored {value:.1f}, no more than the source detector"
-        if not objection and value < state.top_score - _TOLERANCE:
+        if not objection and value < state.top_score - max(_TOLERANCE, _DOUBT * (100 - state.top_score)):
             objection = f"its score had fallen to {value:.1f}"
         state.objection = objection
         if objection:
@@ -137,8 +138,8 @@ class Selector:
 
     def check(self, teacher: Detector, step: int, steps: int) -> dict[str, float]:
         values = self._share(lambda: self._consider(teacher.eval(), f"the teacher after {step:,} steps", step))
-        if self.state.misses >= _PATIENCE and step < steps:
-            self.state.stopped_run_of = steps
+        self.state.steps, self.state.stopped = steps, self.state.misses >= _PATIENCE and step < steps
+        if self.state.stopped:
             logger.info("Stopping early at step %d: %d checks in a row found no better teacher.", step, _PATIENCE)
         return values
 
@@ -152,7 +153,7 @@ class Selector:
             "." if state.chosen == SelectorState.chosen else f" against the source detector's {state.source_score:.1f}."
         )
         if state.objection:
-            reason += f" The last teacher was passed over: {state.objection}."
+            reason += f" The last teacher, kept in stages/last, was passed over: {state.objection}."
         if state.stopped:
             reason += " Training stopped early."
         return {"mode": "auto", "step": first + state.chosen_step, "reason": reason}

@@ -167,13 +167,13 @@ class Trainer:
         if streak >= _MOST_SKIPPED_IN_A_ROW:
             raise UserError(
                 f"{streak} steps in a row were not finite, at step {self.done + 1} of {self.span.name}: {causes}. "
-                "No weights took them in. Try a lower --schedule.learning_rate, or --precision float32."
+                "No weights took them in. Try --precision float32, or a new run with a lower --schedule.learning_rate."
             )
         logger.warning("Skipping a batch at step %d. Not finite: %s.", self.done + 1, causes)
 
     def _assess(self, stop: StopRequests) -> None:
         """The selector decides first, and never sees the scores on labelled images."""
-        done, tenth = self.done, math.ceil(self.span.horizon / 10)
+        done, tenth = self.done, math.ceil(self.span.steps / 10)
         if self.selector is not None and (self.finished or done % tenth == 0):
             self._record(self.selector.check(self.learner.method.exported, done, self.span.steps))
         every = tenth if self.config.evaluate_every is None else self.config.evaluate_every

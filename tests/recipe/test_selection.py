@@ -43,7 +43,7 @@ def probe(shapes, tmp_path_factory):
     folder = tmp_path_factory.mktemp("thrice")
     for copy in "abc":
         shutil.copytree(shapes / "images", folder / copy)
-    return Probe(open_dataset(folder, labels=False), PREPROCESSING, 36, 0, torch.device("cpu"))
+    return Probe(open_dataset(folder, labels=False), PREPROCESSING, 36, 0, torch.device("cpu"), folder / "probe")
 
 
 def test_finding_nothing_is_not_steady(probe):
@@ -115,3 +115,30 @@ def test_another_models_detections_become_pseudo_labels(shapes, tmp_path):
     )
     with pytest.raises(hf_daod.UserError, match="names none of the images"):
         adapt(output=tmp_path / "other", **options)
+
+
+def test_one_file_name_may_not_stand_for_two_images(shapes, tmp_path):
+    for camera in "ab":
+        shutil.copytree(shapes / "images", tmp_path / "cameras" / camera)
+    hf_daod.predict(reference.DETECTOR, tmp_path / "cameras/a", tmp_path / "found")
+    with pytest.raises(hf_daod.UserError, match=r"00\.png could be a/00\.png or b/00\.png"):
+        adapt(target=tmp_path / "cameras", pseudo_labels=tmp_path / "found/annotations.json", output=tmp_path / "run")
+
+
+def test_a_longer_run_has_fresh_patience_and_the_same_probe_whatever_became_of_the_data(shapes, tmp_path):
+    images = shutil.copytree(shapes / "images", tmp_path / "images")
+    options = {"target": images, "output": tmp_path / "run", "teacher": {"alpha": 1, "calibrate": False}}
+    assert adapt(steps=3, **options)["steps"] == 3
+    for name in ("00", "21", "40"):
+        (images / f"{name}.png").unlink()
+    assert adapt(steps=10, **options)["steps"] == 7
+    lines = [json.loads(line) for line in (tmp_path / "run/metrics.jsonl").read_text().splitlines()]
+    scores = [line["selection/score"] for line in lines if "selection/score" in line]
+    assert len(scores) == 8 and len(set(scores)) == 1
+    assert (tmp_path / "run/stages/last/model.safetensors").exists()
+
+
+def test_a_run_that_failed_before_any_checkpoint_can_be_corrected_in_place(shapes, tmp_path):
+    with pytest.raises(hf_daod.UserError, match="not finite"):
+        adapt(target=shapes, output=tmp_path, select="last", schedule={"learning_rate": 1e38})
+    assert adapt(target=shapes, output=tmp_path)["skipped_steps"] == 0

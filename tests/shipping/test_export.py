@@ -42,5 +42,5 @@ def test_mistakes_are_named(tmp_path, monkeypatch):
     with pytest.raises(UserError, match="--height"):
         hf_daod.export(reference.DETECTOR, tmp_path / "a.onnx", 0, 96)
     monkeypatch.setitem(sys.modules, "onnxscript", None)
-    with pytest.raises(UserError, match=r"hf_daod\[onnx\]"):
+    with pytest.raises(UserError, match="pip install onnx"):
         hf_daod.export(reference.DETECTOR, tmp_path / "a.onnx", 96, 96)

@@ -31,7 +31,7 @@ def test_every_look_puts_a_box_in_its_place_and_a_cut_one_costs_no_score(seed):
         pictures[-1][:, top : top + 20, left : left + 15] = 1
         wanted.append(torch.tensor([[left, top, left + 15, top + 20]]) / torch.tensor([width, height] * 2))
     images, detector = normalise(pictures, Preprocessing()), SimpleNamespace(predict=box_finder)
-    by_look = [look_at(detector, images, look) for look in (WHOLE, MIRROR, *TILES)]
+    by_look = look_at(detector, images, (WHOLE, MIRROR, *TILES))
     for box, *looks in zip(wanted, *by_look, strict=True):
         assert sum(len(look.scores) for look in looks[2:]) >= 1
         for found in (*(look for look in looks if len(look.scores)), merge(looks)):
