@@ -78,7 +78,7 @@ CASES = [
     Case("scenes", "noise", True, 200, 1, variants=_ABLATIONS),
     Case("scenes", "negative", True, 200, 1),  # the source detector finds almost nothing
     *(Case("scenes", shift, False, 200, 2) for shift in ("night", "rain", "compression", "glare")),
-    *(Case("blood", shift, False, 100, 1) for shift in ("blur", "darkness", "cast", "noise")),
+    *(Case("blood", shift, False, 60, 1) for shift in ("blur", "darkness", "cast", "noise")),
 ]
 
 
@@ -173,9 +173,8 @@ def show(cases: list[Case], rows: list[str], output: Path) -> None:
         print(f"Over {len(ours)} runs with the label-free choice:")
         print(f"  the least gain is {min(run['after'] - run['before'] for run in ours):+.1f}")
         print(f"  the export is on average {mean(run['best'] - run['after'] for run in ours):.1f} below its run's best")
-    print(
-        f"{sum(run['seconds'] for own in results.values() for runs in own.values() for run in runs) / 60:.0f} CPU minutes"
-    )
+    seconds = sum(run["seconds"] for own in results.values() for runs in own.values() for run in runs)
+    print(f"{seconds / 60:.0f} CPU minutes")
 
 
 def main() -> None:

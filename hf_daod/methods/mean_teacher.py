@@ -30,7 +30,7 @@ class TeacherConfig:
     calibrate: bool = False
     """First measure the backbone's norms on target images, if the detector is steadier with them."""
     looks: Literal["auto", "whole", "mirror", "tiles"] = "whole"
-    """Label from the whole image alone, or merged with its mirror image or with four tiles. auto picks one of those two."""
+    """Label from the whole image alone, or merged with its mirror image or four tiles. auto picks one of those."""
     threshold: float = 0.3
     """The probability above which a detection becomes a pseudo-label."""
     nms: float | None = None

@@ -143,7 +143,8 @@ def test_a_mistake_ends_in_one_message_and_leaves_no_run(tmp_path, monkeypatch, 
 
 def test_help_and_file_commands_import_no_torch(tmp_path):
     data = miniatures.write_coco(tmp_path)
-    code = "import sys; from hf_daod.cli import main; main([]); main(['inspect', sys.argv[1], '--json']); assert 'torch' not in sys.modules"
+    code = "import sys; from hf_daod.cli import main; main([]); main(['inspect', sys.argv[1], '--json'])"
+    code += "; assert 'torch' not in sys.modules"
     done = subprocess.run([sys.executable, "-c", code, data], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert "source_only" in done.stdout and '"format": "coco"' in done.stdout

@@ -102,7 +102,8 @@ def test_another_models_detections_become_pseudo_labels(shapes, tmp_path):
     options = {"model": tmp_path / "blind", "target": shapes, "pseudo_labels": file, "batch_size": 12, "steps": 1}
     summary = adapt("dru", output=tmp_path / "run", select="last", **options)
     content, logs = json.loads(file.read_text()), json.loads((tmp_path / "run/metrics.jsonl").read_text())
-    assert 12 * logs["pseudo_labels/per_image"] == pytest.approx(len(content["annotations"])) and content["annotations"]
+    sure = sum(annotation["score"] > 0.35 for annotation in content["annotations"])
+    assert 0 < sure < len(content["annotations"]) and 12 * logs["pseudo_labels/per_image"] == pytest.approx(sure)
     assert summary["settings"]["pseudo_labels"] == "annotations.json"
 
     for annotation in content["annotations"]:

@@ -66,12 +66,13 @@ def common(tmp_path_factory):
 @pytest.fixture(scope="session")
 def dru(common):
     """With this seed and these empty images, the teacher is updated and waited for, and the student is retrained."""
-    return common | {"recipe": "dru", "steps": 6, "dru.window": 3, "dru.mask_block": 8}
+    return common | {"recipe": "dru", "config": "paper", "steps": 6, "dru.window": 3, "dru.mask_block": 8}
 
 
 @pytest.fixture(scope="session")
 def short(dru):
-    return dru | {"steps": 4, "batch_size": 2}
+    """With our defaults, and so with the survey and the label-free choice."""
+    return {name: value for name, value in dru.items() if name != "config"} | {"steps": 4, "batch_size": 2}
 
 
 @pytest.fixture(scope="session")
@@ -79,6 +80,9 @@ def mrt(common, tmp_path_factory):
     """Two steps of MAE and four of teaching, with the MAE drop, two threshold updates and a retraining among them."""
     return common | {
         "recipe": "mrt",
+        # New norms would dwarf the distance that training moves the weights, and the source detector might be chosen.
+        "teacher.calibrate": False,
+        "select": "last",
         "source": shapes.write_labelled(tmp_path_factory.mktemp("data") / "source", range(7)),
         "stages": "mae+teaching",
         "steps": 6,

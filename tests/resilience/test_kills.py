@@ -23,6 +23,7 @@ QUICK = (0, 1, 2)
 def test_a_killed_run_resumes_and_ends_identical(nursery, unbroken, stream, tmp_path, request, seed):
     (recipe, data, workers, processes), kind = SETUPS[seed % len(SETUPS)], KINDS[seed % len(KINDS)]
     options = request.getfixturevalue(recipe) | {"batch_size": 2, "schedule.dropout": 0.1}
+    options |= {"teacher.calibrate": True, "select": "auto"} if recipe == "mrt" else {}
     options |= stream if data == "stream" else {}
     whole = unbroken(options, processes)
 

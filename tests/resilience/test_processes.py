@@ -39,6 +39,12 @@ def test_splitting_a_batch_changes_nothing(unbroken, recipe, start, processes, a
         assert ours["loss/total"] == pytest.approx(theirs["loss/total"], rel=1e-3)
 
 
+def test_the_survey_and_the_label_free_choice_are_the_same_on_two_processes(unbroken, short):
+    one, two = (summary(unbroken(short, processes).output) for processes in (1, 2))
+    assert one["selection"]["mode"] == "auto" and one["selection"] == two["selection"]
+    assert one["stages"] == two["stages"]
+
+
 def test_replicas_are_identical_after_every_step(unbroken, recipe):
     first, second = (json_lines(unbroken(recipe, 2).notes / f"steps.{rank}") for rank in range(2))
     assert [note["digest"] for note in first] == [note["digest"] for note in second]
