@@ -13,7 +13,7 @@ import multiprocessing
 import re
 import time
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from statistics import mean
 from typing import Any
@@ -61,7 +61,7 @@ class Case:
     tuned: bool  # whether the defaults were chosen with it in view
     steps: int
     seeds: int
-    more_seeds: dict[str, int] = field(default_factory=dict)  # by row
+    row_seeds: dict[str, int] = field(default_factory=dict)  # for the rows that have another number
     variants: tuple[str, ...] = ()
 
     @property
@@ -72,12 +72,12 @@ class Case:
 _ABUSE = ("10x steps", "10x rate", "MRT, 10x rate")
 _ABLATIONS = ("no calibration", "one look", "paper's step")
 CASES = [
-    Case("blood", "pair", True, 300, 1, {"paper DRU": 2, "paper MRT": 2, "our DRU": 3}, ("one look",)),
+    Case("blood", "pair", True, 300, 1, {"paper DRU": 2, "paper MRT": 2, "our DRU": 3}),
     Case("scenes", "fog", True, 200, 2, variants=_ABLATIONS + _ABUSE),
     Case("scenes", "none", True, 200, 1, variants=_ABUSE),
     Case("scenes", "noise", True, 200, 1, variants=_ABLATIONS),
     Case("scenes", "negative", True, 200, 1),  # the source detector finds almost nothing
-    *(Case("scenes", shift, False, 200, 2) for shift in ("night", "rain", "compression", "glare")),
+    *(Case("scenes", shift, False, 200, 1) for shift in ("night", "rain", "compression", "glare")),
     *(Case("blood", shift, False, 60, 1) for shift in ("blur", "darkness", "cast", "noise")),
 ]
 
@@ -135,7 +135,7 @@ def time_plain_dru(data: dict[str, Any], steps: int, file: Path) -> None:
 
 
 def cells(case: Case, rows: list[str], output: Path) -> dict[tuple[str, int], Path]:
-    seeds = {row: case.more_seeds.get(row, case.seeds) for row in ROWS} | dict.fromkeys(case.variants, 1)
+    seeds = {row: case.row_seeds.get(row, case.seeds) for row in ROWS} | dict.fromkeys(case.variants, 1)
     folder = output / case.name.replace(" ", "-")
     return {
         (row, seed): folder / f"{re.sub(NOT_IN_NAMES, '-', row)}-{seed}"
@@ -185,8 +185,13 @@ def main() -> None:
     parser.add_argument("--rows", nargs="+", choices=ROWS | VARIANTS, default=list(ROWS | VARIANTS))
     parser.add_argument("--jobs", type=int, default=2, help="runs at a time, on one thread each")
     parser.add_argument("--plain_steps", type=int, default=60, help="of the plain baseline, to time it on the pair")
+    parser.add_argument("--more_seeds", type=int, default=0, help="to add to every case")
     options = parser.parse_args()
     cases = [c for c in CASES if (options.blood or c.family != "blood") and c.name in (options.cases or [c.name])]
+    more = options.more_seeds
+    cases = [
+        replace(c, seeds=c.seeds + more, row_seeds={row: n + more for row, n in c.row_seeds.items()}) for c in cases
+    ]
     print(describe("cpu"), flush=True)
     with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as pool:
         futures = []

@@ -46,11 +46,11 @@ class Setting:
 
 SETTINGS = {
     "paper": Setting("resnet50", DetectorConfig(False), (666, 1333), 1, 1),
-    "blood": Setting("resnet18", DetectorConfig(False, 128, 256, 4, 2, 3, 60), (160, 213), 4, 2),
+    "blood": Setting("resnet18", DetectorConfig(False, 128, 256, 4, 2, 3, 60), (160, 213), 4, 1),
     "demo": Setting("test_resnet", DetectorConfig(False, 64, 128, 4, 1, 3, 20), (96, 128), 8, 3),
 }
 # Each step's verdict. DRU's make three windows, of 1, 2 and 5 steps.
-TASKS = {"forward": [False] * 2, "dru": [True, False, True, False, False, False, False, False], "mrt": [False] * 2}
+TASKS = {"forward": [False], "dru": [True, False, True, False, False, False, False, False], "mrt": [False]}
 OBJECTS = 10  # in a source image, and about as many pseudo-labels in a target image
 
 
@@ -148,6 +148,9 @@ def measure(task: str, setting: Setting, kernel: str, options: argparse.Namespac
         else plain_step(task, setting, batch, kernel, device)
     )
     step(True)  # warms up, and leaves DRU at the start of a window
+    with flop_counter() as counter:
+        for verdict in verdicts if kernel == "ours" else ():
+            step(verdict)
     best, synchronize = math.inf, torch.get_device_module(device).synchronize
     for _ in range(setting.rounds if device == "cpu" else 3):
         synchronize()
@@ -161,9 +164,6 @@ def measure(task: str, setting: Setting, kernel: str, options: argparse.Namespac
         if device == "cpu"
         else torch.cuda.max_memory_allocated()
     )
-    with flop_counter() as counter:
-        for verdict in verdicts if kernel == "ours" else ():
-            step(verdict)
     return best, peak / 1e9, counter.get_total_flops() / len(verdicts) / 1e9
 
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 _HAS_ONEDNN = torch.backends.mkldnn.is_available() and platform.machine() in ("x86_64", "AMD64")
 _SMALL_PRODUCT = 2**21  # multiply-adds, below which a call to oneDNN costs more than it saves
-_ROWS_IN_CACHE = 2048
+ROWS_IN_CACHE = 2048
 
 Pair = tuple[int, int]
 
@@ -52,7 +52,7 @@ def _weight_gradient(grad: Tensor, x: Tensor) -> Tensor:
     if grad.shape[1] > x.shape[1]:
         return _weight_gradient(x, grad).t()
     parts = (
-        _product(g.t(), rows.t()) for g, rows in zip(grad.split(_ROWS_IN_CACHE), x.split(_ROWS_IN_CACHE), strict=True)
+        _product(g.t(), rows.t()) for g, rows in zip(grad.split(ROWS_IN_CACHE), x.split(ROWS_IN_CACHE), strict=True)
     )
     total = next(parts)
     for part in parts:
@@ -138,7 +138,7 @@ class _Convolution(torch.autograd.Function):
         rows = grad.permute(0, 2, 3, 1).flatten(0, 2)
         wants = ctx.needs_input_grad
         # oneDNN's weight gradient is several times slower than a plain product at a stride, and on small maps.
-        by_product = wants[1] and (ctx.stride != (1, 1) or len(rows) < _ROWS_IN_CACHE)
+        by_product = wants[1] and (ctx.stride != (1, 1) or len(rows) < ROWS_IN_CACHE)
         grad_x, grad_weight, _ = torch.ops.aten.convolution_backward(
             *(grad, x, weight, None, ctx.stride, ctx.padding, (1, 1), False, (0, 0), 1),
             (wants[0], wants[1] and not by_product, False),

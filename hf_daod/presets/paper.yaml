@@ -7,4 +7,4 @@ dru:
   teacher: *teacher
   dru: {masked_view: true, teacher_interval: null}
 mrt:
-  teacher: {<<: *teacher, class_only: true}
+  teacher: *teacher

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 import torch
 import yaml
+from PIL import Image
 from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -167,6 +168,16 @@ def test_the_documented_method_runs(shapes, tmp_path):
     python("consistency.py", *flags, cwd=tmp_path)
     assert (tmp_path / "runs/consistency/metrics.jsonl").read_text().count('"loss/consistency"') == 2
     assert (tmp_path / "runs/consistency/model/README.md").exists()
+
+
+def test_the_readmes_snippets_run(shapes, tmp_path, monkeypatch, capsys):
+    readme = (ROOT / "README.md").read_text()
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(reference.DETECTOR, "my_detector")
+    Image.open(shutil.copytree(shapes / "images", "my_images") + "/00.png").save("my_images/photo.jpg")
+    main([*re.search(r"^hf-daod (.*)$", readme, re.MULTILINE)[1].split(), "--steps", "1"])
+    exec(re.search(r"```python\n(.*?)```", readme, re.DOTALL)[1], {})
+    assert "'label': " in capsys.readouterr().out and Path("runs/mine/report.html").exists()
 
 
 @pytest.mark.slow
