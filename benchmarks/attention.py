@@ -1,6 +1,6 @@
 """Time our attention kernel beside the alternatives: python -m benchmarks.attention [--device cuda] [--dtype bf16]
 
-The alternatives are measured if they are installed; docs/kernels.md says how to install them.
+The alternatives are measured if they are installed; docs/speed.md says how to install them.
 """
 
 import argparse

@@ -148,9 +148,6 @@ def measure(task: str, setting: Setting, kernel: str, options: argparse.Namespac
         else plain_step(task, setting, batch, kernel, device)
     )
     step(True)  # warms up, and leaves DRU at the start of a window
-    with flop_counter() as counter:
-        for verdict in verdicts if kernel == "ours" else ():
-            step(verdict)
     best, synchronize = math.inf, torch.get_device_module(device).synchronize
     for _ in range(setting.rounds if device == "cpu" else 3):
         synchronize()
@@ -164,6 +161,9 @@ def measure(task: str, setting: Setting, kernel: str, options: argparse.Namespac
         if device == "cpu"
         else torch.cuda.max_memory_allocated()
     )
+    with flop_counter() as counter:
+        for verdict in verdicts if kernel == "ours" and options.floor else ():
+            step(verdict)
     return best, peak / 1e9, counter.get_total_flops() / len(verdicts) / 1e9
 
 
@@ -186,6 +186,7 @@ def main() -> None:
     parser.add_argument("--kernels", nargs="*", help="the baselines' attention; by default all that are installed")
     parser.add_argument("--batch_size", type=int, help="in place of each size's own")
     parser.add_argument("--compile", action="store_true", help="ours with torch.compile")
+    parser.add_argument("--no_floor", dest="floor", action="store_false", help="saves a pass that counts products")
     options = parser.parse_args()
     kernels = available_kernels(options.device) if options.kernels is None else ["ours", *options.kernels]
 
@@ -208,6 +209,7 @@ def main() -> None:
                         continue
                 if kernel == "ours":
                     ours = seconds
+                if flops:
                     print(f"  {f'floor: {flops:.0f} GFLOP':<38}{flops / rate:>9.3f}{flops / rate / ours:>8.2f}x")
                 name = kernel if kernel == "ours" else f"plain loop, {kernel}"
                 print(f"  {name:<38}{seconds:>9.3f}{seconds / ours:>8.2f}x{peak:>9.1f}", flush=True)
