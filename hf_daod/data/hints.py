@@ -84,8 +84,8 @@ class HintedDataset(Dataset):
         self.name, self.format, self.size = images.name, images.format, images.size
         self._found = _read(path, classes, class_map, threshold)
         self._by_last_part = defaultdict(list)
-        for name in self._found:
-            self._by_last_part[name.rpartition("/")[2]].append(name)
+        for file_name in self._found:
+            self._by_last_part[file_name.rpartition("/")[2]].append(file_name)
         claimed, tried = dict[str, str](), 0
         for record in itertools.islice(
             images, None if isinstance(images, IndexedDataset) else _STREAMED_IMAGES_TO_MATCH
