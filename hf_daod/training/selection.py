@@ -137,7 +137,7 @@ class Selector:
         return self._share(work)
 
     def check(self, teacher: Detector, step: int, steps: int) -> dict[str, float]:
-        values = self._share(lambda: self._consider(teacher.eval(), f"the teacher after {step:,} steps", step))
+        values = self._share(lambda: self._consider(teacher.eval(), f"the teacher of step {step:,}", step))
         self.state.steps, self.state.stopped = steps, self.state.misses >= _PATIENCE and step < steps
         if self.state.stopped:
             logger.info("Stopping early at step %d: %d checks in a row found no better teacher.", step, _PATIENCE)
