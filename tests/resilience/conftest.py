@@ -81,8 +81,8 @@ def mrt(common, tmp_path_factory):
     return common | {
         "recipe": "mrt",
         # New norms would dwarf the distance that training moves the weights, and the source detector might be chosen.
-        "teacher.calibrate": False,
-        "select": "last",
+        "config": "paper",
+        "teacher.class_only": True,
         "source": shapes.write_labelled(tmp_path_factory.mktemp("data") / "source", range(7)),
         "stages": "mae+teaching",
         "steps": 6,
