@@ -15,7 +15,7 @@ from hf_daod.data.images import UnreadableImage
 from hf_daod.data.records import Dataset
 from hf_daod.data.views import Sample, View, make_sample
 from hf_daod.errors import UserError
-from hf_daod.files import atomic
+from hf_daod.files import atomic, remove_drafts
 from hf_daod.modeling.detector import Detector
 from hf_daod.preprocessing import Preprocessing
 from hf_daod.structures import Images
@@ -41,6 +41,7 @@ class Probe:
 
     @cached_property
     def samples(self) -> list[Sample]:
+        remove_drafts(self.file.parent)  # the file is written only once, so no later write would clear them
         if not self.file.exists():
             tensors = {
                 f"{i}/{name}": getattr(s, name).contiguous() for i, s in enumerate(self._draw()) for name in _KEPT
