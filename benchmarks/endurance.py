@@ -65,6 +65,7 @@ def train(folder: Path, steps: int) -> None:
         batch_size=BATCH,
         checkpoint_every=steps // 20,
         evaluate_every=steps // 20,
+        select="last",  # the label-free choice would stop a run that learns nothing
         # An untrained detector is sure of nothing. This keeps matching and the box losses at work.
         teacher={"threshold": 0.005},
     )

@@ -16,11 +16,17 @@ _BASES = {"backbone": "a new detector on the backbone {}", "folder": "a local mo
 _ROLES = {"source": "Source data", "target": "Target data, labels unused", "val": "Validation data"}
 
 
+def is_adapted(summary: Mapping[str, Any]) -> bool:
+    return "target" in summary["data"] and not (summary.get("selection") or {}).get("is_source")
+
+
 def headline(summary: Mapping[str, Any]) -> str:
-    adapted = "target" in summary["data"]
-    data = summary["data"]["target" if adapted else "source"]["name"]
-    method = _METHODS.get(summary["recipe"], summary["recipe"])
-    return f"Deformable DETR {'adapted to' if adapted else 'trained on'} {data} by {method}"
+    data, method = summary["data"], _METHODS.get(summary["recipe"], summary["recipe"])
+    if "target" not in data:
+        return f"Deformable DETR trained on {data['source']['name']} by {method}"
+    if is_adapted(summary):
+        return f"Deformable DETR adapted to {data['target']['name']} by {method}"
+    return f"Deformable DETR left unadapted after {method} on {data['target']['name']}"
 
 
 def overview(summary: Mapping[str, Any]) -> dict[str, str]:

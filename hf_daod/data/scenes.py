@@ -135,12 +135,12 @@ def make_scene(rng: np.random.Generator, foggy: bool) -> Scene:
     return Scene(Image.fromarray(pixels.round().clip(0, 255).astype(np.uint8)), objects)
 
 
-def write_scenes(folder: Path, foggy: bool, train: int = 800, val: int = 200) -> None:
-    """A YOLO dataset. No scene stands in two splits, or in both kinds of weather."""
+def write_scenes(folder: Path, foggy: bool, train: int = 800, val: int = 200, first: int = 0) -> None:
+    """A YOLO dataset, each split numbered from `first`. No scene stands in two splits, or in both kinds of weather."""
     for number, (split, count) in enumerate({"train": train, "val": val}.items()):
         for kind in ("images", "labels"):
             (folder / kind / split).mkdir(parents=True)
-        for index in range(count):
+        for index in range(first, first + count):
             scene = make_scene(np.random.default_rng([foggy, number, index]), foggy)
             scene.image.save(folder / "images" / split / f"{index:04d}.png", compress_level=1)
             rows = (f"{kind} {x:.5f} {y:.5f} {w:.5f} {h:.5f}\n" for kind, x, y, w, h in scene.objects)

@@ -47,7 +47,7 @@ def _metadata(summary: dict[str, Any]) -> str:
     return ModelCardData(
         library_name="transformers",
         pipeline_tag="object-detection",
-        tags=["deformable_detr", "hf_daod", summary["recipe"]] + ["domain-adaptation"] * ("target" in summary["data"]),
+        tags=["deformable_detr", "hf_daod", summary["recipe"]] + ["domain-adaptation"] * facts.is_adapted(summary),
         base_model=base["name"] if base["kind"] == "hub" else None,
         datasets=sorted({name for name in trained_on if "/" in name}) or None,  # a folder's name has no slash
         model_name=f"deformable-detr-{summary['recipe']}",

@@ -102,14 +102,15 @@ class MeanTeacher(Method):
         whole = best_classes(self.teacher.predict(stem or weak))
         if self.looks == "whole":
             return whole
+        faint = min(FAINT, self.teaching.threshold)
         if self.looks == "tiles":
             # Tiles are left to the starting detector. A teacher that had learnt their boxes on whole images would
             # overshoot on tiles, and the boxes would shrink step after step.
             assert self.start is not None
-            others = look_at(self.start, weak, TILES)
+            others = look_at(self.start, weak, TILES, faint)
         else:
-            others = look_at(self.teacher, weak, [MIRROR])
-        return [merge([first.only(first.scores > FAINT), *rest]) for first, *rest in zip(whole, *others, strict=True)]
+            others = look_at(self.teacher, weak, [MIRROR], faint)
+        return [merge([first.only(first.scores > faint), *rest]) for first, *rest in zip(whole, *others, strict=True)]
 
     def label(
         self, batch: TargetBatch, step: Step, stem: Stem | None = None, thresholds: Tensor | None = None

@@ -8,3 +8,4 @@ dru:
   dru: {masked_view: true, teacher_interval: null}
 mrt:
   teacher: *teacher
+  discriminators: {backbone: 0.3, encoder: 1.0, decoder: 1.0}

@@ -93,7 +93,8 @@ class MrtRecipe(Recipe):
     teacher: TeacherConfig = replace(_TEACHER, nms=0.7, threshold=0.3)
     retraining: RetrainingConfig = RetrainingConfig(enabled=True)
     thresholds: ThresholdConfig = ThresholdConfig()
-    discriminators: DiscriminatorConfig = DiscriminatorConfig()
+    # At the paper's weights they loosened the boxes on real images.
+    discriminators: DiscriminatorConfig = DiscriminatorConfig(backbone=0.03, encoder=0.1, decoder=0.1)
     mae: MaeConfig = MaeConfig()
 
     def _teaching(self, detector: Detector, _: Preprocessing) -> Mrt:

@@ -18,13 +18,13 @@ from hf_daod.files import write_text
 from hf_daod.recipe.config import Recipe
 from hf_daod.run_folder import RunFolder
 from hf_daod.step import Scale
-from hf_daod.training.checkpoints import FORMAT_VERSION, require_known_format
+from hf_daod.training.checkpoints import FORMAT_VERSION, Checkpoints, require_known_format
 
 LOCATIONS = ("model", "source", "target", "val", "pseudo_labels")
 # These may differ between two sittings of one run.
 FREE_OPTIONS = {
     *("output", "steps", "epochs", "accumulation", "activation_checkpointing", "precision", "attention", "compile"),
-    *("workers", "log_with", "push_to_hub", "public", "evaluate_every"),
+    *("workers", "log_with", "push_to_hub", "public", "evaluate_every", "evaluate_student"),
     *("checkpoint_every", "checkpoint_minutes", "keep_checkpoints"),
 }
 
@@ -99,9 +99,18 @@ class RunRecord:
         if recipe.separate_shards and self.processes != distributed.world_size():
             differences.append(f"it read --separate_shards on {self.processes} processes, and needs as many")
         if differences:
-            raise UserError(f"{folder.path} holds another run: {'; '.join(differences)}. Choose another --output.")
+            raise UserError(
+                f"{folder.path} holds another run: {'; '.join(differences)}. Choose another --output, "
+                f"or continue that run with its own options: --config {folder.config}"
+            )
         if wanted > planned:
             last = list(self.steps)[-1]
+            latest = Checkpoints(folder.checkpoints, recipe.keep_checkpoints).latest()
+            if last in self.results and not (latest and latest.state["stage"] == last):
+                raise UserError(
+                    f"{folder.checkpoints} has no checkpoint of {last}, so this finished run can't take more steps. "
+                    f"Choose another --output, and add --model {folder.model} to go on from its export."
+                )
             self.steps[last] += wanted - planned
             self.results.pop(last, None)
 

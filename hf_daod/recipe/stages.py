@@ -66,9 +66,9 @@ class Stages:
         self, method: Method, preprocessing: Preprocessing, cancelled: Callable[[], bool]
     ) -> dict[str, float]:
         values = {}
-        detectors = {"student": method.student} | (
-            {"teacher": method.teacher} if isinstance(method, MeanTeacher) else {}
-        )
+        detectors = {"student": method.student}
+        if isinstance(method, MeanTeacher):
+            detectors = (detectors if self.recipe.evaluate_student else {}) | {"teacher": method.teacher}
         for role, detector in detectors.items():
             truths, found = truths_and_detections(detector.eval(), preprocessing, self.datasets["val"], cancelled)
             if not truths:
@@ -131,7 +131,9 @@ class Stages:
             trainer.probe = Probe(self.datasets["target"], preprocessing, count, recipe.seed, device, self.folder.probe)
             if recipe.select == "auto" and stage.name == names[-1]:
                 source = stage_before(recipe, record) or START
-                trainer.selector = Selector(trainer.probe, lambda: self.load(source)[0])
+                trainer.selector = Selector(
+                    trainer.probe, lambda: self.load(source)[0], first, record.steps.get(source, 0)
+                )
         if checkpoint is None:
             trainer.begin()
         else:
@@ -147,7 +149,7 @@ class Stages:
                 distributed.on_main(partial(export, method.exported, preprocessing, self.folder.stage(LAST)))
             else:
                 distributed.on_main(partial(shutil.rmtree, self.folder.stage(LAST), ignore_errors=True))
-            facts["selection"] = trainer.selector.conclude(method.exported, first)
+            facts["selection"] = trainer.selector.conclude(method.exported)
         distributed.on_main(partial(export, method.exported, preprocessing, self.result_of(stage.name)))
         length = distributed.on_main(lambda: trainer.journal.length)
         self._conclude(stage.name, journal_length=length, **facts)

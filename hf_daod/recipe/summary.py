@@ -13,7 +13,7 @@ from hf_daod.recipe.record import FREE_OPTIONS, LOCATIONS, RunRecord, settings_o
 from hf_daod.run_folder import START
 
 _PACKAGES = ("hf_daod", "torch", "transformers", "accelerate", "timm")
-_LAST = "The export is that of the last step."
+_LAST = {"mode": "last", "is_source": False, "reason": "The export is that of the last step."}
 
 
 def stage_before(recipe: Recipe, record: RunRecord) -> str | None:
@@ -52,7 +52,7 @@ def summarise(
         "steps": sum(stage["steps"] for stage in stages),
         "scores": {"before": record.results[before].get("scores") if before else None, "after": last.get("scores")},
         "stages": stages,
-        "selection": last.get("selection") or {"mode": "last", "step": sum(record.steps.values()), "reason": _LAST},
+        "selection": last.get("selection") or _LAST | {"step": sum(record.steps.values())},
         "base_model": _base_model(recipe),
         "classes": record.classes,
         "data": {

@@ -40,6 +40,8 @@ class TrainerConfig:
     """How many of the newest checkpoints stay."""
     evaluate_every: int | None = None
     """Steps between scores on --val. By default ten times a stage; 0 scores only at its end."""
+    evaluate_student: bool = True
+    """Score the student beside its teacher, which takes as long again."""
 
     def __post_init__(self) -> None:
         require(self.seed >= 0, "seed", "0 or more")

@@ -66,6 +66,7 @@ def test_presets_are_the_papers(preset):
     assert steps["source_only"] == paper["mrt"][0][0] * (paper["sizes"][0] // 8)
     scale = Scale(steps["teaching"], epoch, (666, 1333))
     assert mrt.thresholds.resolved(scale).every == epoch and mrt.teacher.alpha == 0.9996
+    assert vars(mrt.discriminators) == {"backbone": 0.3, "encoder": 1, "decoder": 1}
     assert mrt.mae_schedule.learning_rate == mrt.schedule.learning_rate
     assert paper["teaching"] == (
         mrt.schedule.learning_rate,

@@ -35,6 +35,13 @@ def test_another_run_is_refused_with_the_settings_that_differ(nursery, finished)
     assert contents(finished["output"]) == before
 
 
+def test_a_runs_own_config_stands_in_for_options_that_differ_from_the_defaults(nursery, finished):
+    options = {name: value for name, value in finished.items() if name != "dru.window"}
+    config = finished["output"] / "config.yaml"
+    assert f"--config {config}" in nursery.run(options).error
+    assert "it is finished" in nursery.run(options | {"config": config}).succeeded().log
+
+
 def test_results_are_as_readable_as_any_other_file(finished):
     run = finished["output"]
     modes = {path.stat().st_mode for path in (*checkpoints(run), *(run / "model").iterdir(), run / "metrics.jsonl")}
@@ -65,6 +72,13 @@ def test_a_truncated_checkpoint_gives_way_to_the_one_before(nursery, finished):
     log = nursery.run(finished | longer).succeeded().log
     assert f"{newest} is damaged" in log and "Falling back" in log and "Resuming dru at step 2 of 6" in log
     assert_identical(run, intact)
+
+
+def test_more_steps_without_a_checkpoint_leave_a_finished_run_as_it_is(nursery, finished):
+    shutil.rmtree(finished["output"] / "checkpoints")
+    before = contents(finished["output"])
+    assert "has no checkpoint of dru" in nursery.run(finished | {"steps": 6}).error
+    assert contents(finished["output"]) == before
 
 
 def test_a_checkpoint_of_a_newer_format_is_refused_and_kept(nursery, finished):

@@ -95,7 +95,8 @@ def test_a_run_resumes_on_another_number_of_processes(nursery, unbroken, recipe,
 
 @pytest.mark.slow
 def test_a_stream_gives_the_same_training_on_two_processes(unbroken, short, stream, start):
-    assert_equivalent(unbroken(short | stream, 2).output, unbroken(short | stream).output, start)
+    options = short | stream | {"select": "last"}  # after four steps, the label-free choice is the source detector
+    assert_equivalent(unbroken(options, 2).output, unbroken(options).output, start)
 
 
 def test_uneven_separate_shards_resume_only_on_as_many_processes(nursery, unbroken, short, stream, tmp_path):
