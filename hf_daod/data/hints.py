@@ -2,7 +2,7 @@
 
 import itertools
 import logging
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -11,6 +11,8 @@ import msgspec
 import numpy as np
 
 from hf_daod.data.classes import NO_CLASS, ClassMap, label_table
+from hf_daod.data.cleaning import clean_boxes, log_problems
+from hf_daod.data.formats.coco import look_up, pixel_corners, rows_by_id
 from hf_daod.data.indexed import IndexedDataset
 from hf_daod.data.label_files import read_json
 from hf_daod.data.records import Cursor, Dataset, Detections, Record
@@ -19,6 +21,7 @@ from hf_daod.errors import UserError
 logger = logging.getLogger(__name__)
 
 _STREAMED_IMAGES_TO_MATCH = 200
+_HIGHEST_SCORE = 1.01  # with rounding
 
 
 class _Image(msgspec.Struct):
@@ -46,32 +49,50 @@ class _File(msgspec.Struct):
     categories: list[_Category]
 
 
+def _scores(annotations: Sequence[_Detection], where: str) -> np.ndarray:
+    scores = np.array([each.score for each in annotations], np.float64)
+    if np.isnan(scores).any():
+        raise UserError(f"{where} has boxes without a score. It takes a model's detections, not labels.")
+    if len(scores) and not (scores.min() >= 0 and scores.max() <= _HIGHEST_SCORE):
+        raise UserError(
+            f"{where} has scores from {scores.min():g} to {scores.max():g}, such as percentages or logits. "
+            "Write them from 0 to 1."
+        )
+    return np.minimum(scores, 1)
+
+
+def _sizes_by_name(images: Sequence[_Image], where: str) -> dict[str, tuple[float, float]]:
+    sizes = {}
+    for image in images:
+        name = image.file_name.replace("\\", "/")
+        if name in sizes:
+            raise UserError(f"{where} lists {name} twice. Give each file_name once, as its path inside --target.")
+        if min(image.width, image.height) <= 0:
+            raise UserError(f"{where} gives {name} no size. Fill in its width and height.")
+        sizes[name] = image.width, image.height
+    return sizes
+
+
 def _read(path: str, classes: Sequence[str], class_map: ClassMap, threshold: float) -> dict[str, Detections]:
     """By file name, with boxes relative to the size that the file states."""
     content = read_json(Path(path).expanduser(), _File, "a COCO dataset with images, annotations and categories")
+    where, annotations, problems = f"--pseudo_labels {path}", content.annotations, Counter[str]()
+    image_rows = rows_by_id([image.id for image in content.images], "images", where)
+    category_rows = rows_by_id([category.id for category in content.categories], "categories", where)
     table = label_table(path, [category.name for category in content.categories], classes, class_map)
-    labels = {str(category.id): label for category, label in zip(content.categories, table, strict=False)}
-    rows: dict[str, list[tuple[float, ...]]] = {str(image.id): [] for image in content.images}
-    for each in content.annotations:
-        if each.score is None:
-            raise UserError(
-                f"--pseudo_labels {path} has boxes without a score. It takes a model's detections, not labels."
-            )
-        if str(each.image_id) not in rows or str(each.category_id) not in labels:
-            raise UserError(
-                f"--pseudo_labels {path} doesn't list image {each.image_id} or category {each.category_id}."
-            )
-        (x, y, width, height), label = each.bbox, labels[str(each.category_id)]
-        if label != NO_CLASS and each.score > threshold:
-            rows[str(each.image_id)].append((x, y, x + width, y + height, label, min(each.score, 1)))
-    found = {}
-    for image in content.images:
-        if min(image.width, image.height) <= 0:
-            raise UserError(f"--pseudo_labels {path} gives {image.file_name} no size. Fill in its width and height.")
-        own = np.reshape(rows[str(image.id)], (-1, 6))
-        boxes = own[:, :4] / ((image.width, image.height) * 2)
-        found[image.file_name.replace("\\", "/")] = Detections(boxes, own[:, 4].astype(np.int64), own[:, 5])
-    return found
+    owners = look_up([each.image_id for each in annotations], image_rows, "image_id", where)
+    labels = table[look_up([each.category_id for each in annotations], category_rows, "category_id", where)]
+    scores, by_name = _scores(annotations, where), _sizes_by_name(content.images, where)
+    sizes = np.reshape(list(by_name.values()), (-1, 2))[owners]
+    boxes, sound = clean_boxes(pixel_corners([each.bbox for each in annotations], where), sizes, problems)
+    log_problems(where, problems)
+    boxes /= np.tile(sizes, 2)
+    kept = np.flatnonzero(sound & (labels != NO_CLASS) & (scores > threshold))
+    kept = kept[np.argsort(owners[kept], kind="stable")]
+    by_image = np.split(kept, np.searchsorted(owners[kept], np.arange(1, len(by_name))))
+    return {
+        name: Detections(boxes[own], labels[own], scores[own]) for name, own in zip(by_name, by_image, strict=False)
+    }
 
 
 class HintedDataset(Dataset):

@@ -12,6 +12,7 @@ import numpy as np
 
 from hf_daod.data.classes import NO_CLASS, MatchedDataset, class_key
 from hf_daod.data.formats.bdd100k import RENAMED, read_frames
+from hf_daod.data.formats.coco import pixel_corners
 from hf_daod.data.frames import UNSIZED
 from hf_daod.data.label_files import read_head, read_json
 from hf_daod.data.records import Dataset, Detections
@@ -86,11 +87,11 @@ def _labels_by_name(dataset: Dataset) -> dict[str, int]:
 def _coco_rows(path: str | Path, ids: Sequence[int | str]) -> Iterator[_Row]:
     content = read_json(path, list[_Result] | _Results, "COCO's results format")
     places = {str(id_): place for place, id_ in enumerate(ids)}
-    for result in content if isinstance(content, list) else content.annotations:
+    results = content if isinstance(content, list) else content.annotations
+    for result, box in zip(results, pixel_corners([result.bbox for result in results], str(path)), strict=True):
         if str(result.image_id) not in places:
             raise _foreign_image(path, f"id {result.image_id}", ids)
-        x, y, width, height = result.bbox
-        yield places[str(result.image_id)], str(result.category_id), (x, y, x + width, y + height), result.score
+        yield places[str(result.image_id)], str(result.category_id), box.tolist(), result.score
 
 
 def _scalabel_rows(path: str | Path, names: Sequence[str]) -> Iterator[_Row]:

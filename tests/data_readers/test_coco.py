@@ -32,6 +32,14 @@ def test_loose_files_keep_their_own_ids(tmp_path, content, image_id, category_id
     )
 
 
+def test_boxes_that_are_all_fractions_are_refused(tmp_path, content):
+    fractions = content["annotations"][0] | {"bbox": [0.1, 0.2, 1.02, 0.5]}
+    with pytest.raises(UserError, match="fractions of the image"):
+        read(save_json(tmp_path / "a.json", content | {"annotations": [fractions]}))
+    content["annotations"].append(fractions)
+    assert len(objects(read(save_json(tmp_path / "a.json", content)))[0]) == 2
+
+
 def test_own_area_and_crowd_are_kept(tmp_path, content):
     content["annotations"][0] |= {"area": 123.5, "iscrowd": 1.0}
     (record,) = read(save_json(tmp_path / "a.json", content))

@@ -143,6 +143,7 @@ def test_results_follow_the_datas_order_and_its_class_map(tmp_path, dataset):
         ([result(7, 1)], "image id 7.*--split"),
         ([result(1, 0), result(1, 1)], r"lacks: 0.*1 \(car\)"),
         ([result(1, 9)], "lacks: 9"),
+        ([result(1, 1) | {"bbox": [0.1, 0.1, 0.5, 0.5]}], "fractions of the image"),
         ([{"image_id": 1, "category_id": 1, "bbox": [0, 0, 1, 1]}], "score"),
     ],
 )

@@ -112,7 +112,7 @@ def _read(files: list[str], split: str, tree: Tree, options: DataOptions, labels
     # COCO's evaluation breaks ties between scores by image id, so this order gives its numbers exactly.
     order = sorted(range(len(content.images)), key=lambda row: _id_order(content.images[row].id))
     images = [content.images[row] for row in order]
-    rows = _rows_by_id([image.id for image in images], "images", file)
+    rows = rows_by_id([image.id for image in images], "images", file)
     attributes = {}
     if options.filter:
         entries = read_json(file, _Attributes, "COCO's format").images
@@ -137,7 +137,7 @@ def _attributes(image: dict[str, Any]) -> dict[str, Any]:
     return own | (nested if isinstance(nested, dict) else {})
 
 
-def _rows_by_id(ids: Sequence[int | str], section: str, file: str) -> dict[str, int]:
+def rows_by_id(ids: Sequence[int | str], section: str, file: str) -> dict[str, int]:
     """Keyed by text, since converters write 7 in one section and "7" in another."""
     rows: dict[str, int] = {}
     for row, id_ in enumerate(ids):
@@ -146,7 +146,7 @@ def _rows_by_id(ids: Sequence[int | str], section: str, file: str) -> dict[str, 
     return rows
 
 
-def _look_up(ids: Sequence[int | str], rows: dict[str, int], field: str, file: str) -> np.ndarray:
+def look_up(ids: Sequence[int | str], rows: dict[str, int], field: str, file: str) -> np.ndarray:
     found = np.array([rows.get(str(id_), -1) for id_ in ids], np.int64)
     if (found < 0).any():
         first = int(found.argmin())
@@ -157,24 +157,35 @@ def _look_up(ids: Sequence[int | str], rows: dict[str, int], field: str, file: s
     return found
 
 
+def pixel_corners(bboxes: Sequence[Sequence[float]], file: str) -> np.ndarray:
+    """(n, 4) corners of all of a file's `bbox` values."""
+    boxes = np.array(bboxes, np.float64).reshape(-1, 4)
+    if 0 < boxes.max(initial=0) < 2:  # a fraction passes 1 where its box passes the edge
+        raise UserError(
+            f"{file}: no bbox has a number of 2 or more, so they seem to be fractions of the image. "
+            "Write them in pixels: left, top, width, height."
+        )
+    boxes[:, 2:] += boxes[:, :2]
+    return boxes
+
+
 def _objects(content: _Labels, image_rows: dict[str, int], file: str) -> Objects:
     annotations = content.annotations or []
     category_ids = [annotation.category_id for annotation in annotations]
     categories = _real_categories(content.categories, set(map(str, category_ids)))
     if nameless := [category.id for category in categories if not str(category.name).strip()]:
         raise UserError(f"{file}: the category {nameless[0]} has no name. Give it one, since classes match by name.")
-    category_rows = _rows_by_id([category.id for category in categories], "categories", file)
-    boxes = np.array([annotation.bbox for annotation in annotations], np.float64)
-    boxes[:, 2:] += boxes[:, :2]
+    category_rows = rows_by_id([category.id for category in categories], "categories", file)
+    boxes = pixel_corners([annotation.bbox for annotation in annotations], file)
     values = Annotations(
         boxes=boxes,
-        labels=_look_up(category_ids, category_rows, "category_id", file),
+        labels=look_up(category_ids, category_rows, "category_id", file),
         crowd=np.array([annotation.iscrowd for annotation in annotations], bool),
         difficult=np.zeros(len(boxes), bool),
         areas=np.array([annotation.area for annotation in annotations], np.float64),
     )
     return Objects(
-        owners=_look_up([annotation.image_id for annotation in annotations], image_rows, "image_id", file),
+        owners=look_up([annotation.image_id for annotation in annotations], image_rows, "image_id", file),
         values=values,
         classes=tuple(str(category.name).strip() for category in categories),
         category_ids=tuple(category.id for category in categories),
