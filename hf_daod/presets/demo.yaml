@@ -8,10 +8,13 @@ source_only:
   schedule: {epochs: 15, learning_rate: 0.001, drop_at: 0.85, dropout: 0}
   source_view: {crops: false}
 mean_teacher:
+  teacher: &teacher {calibrate: true}
   schedule: {epochs: 4}
 dru:
+  teacher: *teacher
   schedule: {epochs: 4}
 mrt:
+  teacher: *teacher
   source_schedule: {epochs: 15, learning_rate: 0.001, drop_at: 0.85, dropout: 0}
   source_view: {crops: false}
   mae_schedule: {epochs: 2}

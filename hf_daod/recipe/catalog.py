@@ -16,7 +16,7 @@ from hf_daod.teaching.thresholds import ThresholdConfig
 from hf_daod.training.optimization import Schedule
 
 # presets/paper.yaml takes back every way in which these defaults differ from the papers.
-_TEACHER = TeacherConfig(calibrate=True, looks="auto", threshold=0.35)
+_TEACHER = TeacherConfig()
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ class DruRecipe(Recipe):
 
     name = "dru"
     teacher: TeacherConfig = _TEACHER
-    dru: DruConfig = DruConfig(masked_view=False, teacher_interval=1)
+    dru: DruConfig = DruConfig()
 
     def plan(self) -> list[Stage]:
         return [Stage(self.name, ("target",), self.schedule, lambda d, _: Dru(d, self.teacher, self.dru))]

@@ -156,7 +156,7 @@ def test_a_source_that_finds_nothing_comes_back_unchanged(shapes, tmp_path):
 
 def test_norms_are_measured_again_on_dark_images_and_not_on_the_source_domain(shapes, tmp_path):
     dark = darkened(shapes, tmp_path / "dark")
-    options = {"batch_size": 48, "evaluate_every": 0, "teacher": {"looks": "whole"}}
+    options = {"batch_size": 48, "evaluate_every": 0, "teacher": {"calibrate": True}}
     shifted = adapt(target=dark, val=dark, output=tmp_path / "a", **options)
     assert shifted["stages"][0]["chosen"]["norms"] != "source"
     assert shifted["scores"]["after"]["AP50"] > shifted["scores"]["before"]["AP50"] + 30
@@ -170,7 +170,7 @@ def test_another_models_detections_become_pseudo_labels(shapes, tmp_path):
     options = {"model": tmp_path / "blind", "target": shapes, "pseudo_labels": file, "batch_size": 12, "steps": 1}
     summary = adapt("dru", output=tmp_path / "run", select="last", **options)
     content, logs = json.loads(file.read_text()), json.loads((tmp_path / "run/metrics.jsonl").read_text())
-    sure = sum(annotation["score"] > 0.35 for annotation in content["annotations"])
+    sure = sum(annotation["score"] > 0.3 for annotation in content["annotations"])
     assert 0 < sure < len(content["annotations"]) and 12 * logs["pseudo_labels/per_image"] == pytest.approx(sure)
     assert summary["settings"]["pseudo_labels"] == "annotations.json"
 
@@ -199,7 +199,7 @@ def test_a_class_that_only_the_other_model_finds_is_no_collapse(tmp_path):
     dark = darkened(clear, tmp_path / "dark")
     save_model(with_class_bias([-8.0, 0, 0]).stock, PREPROCESSING, tmp_path / "lacking")
     options = {"model": tmp_path / "lacking", "pseudo_labels": tmp_path / "found/annotations.json", "evaluate_every": 0}
-    summary = adapt(target=dark, val=dark, output=tmp_path / "run", steps=1, batch_size=256, **options)
+    summary = adapt(target=dark, val=dark, output=tmp_path / "run", steps=1, batch_size=256, teacher={"calibrate": True}, **options)
     assert summary["scores"]["after"]["AP50"] > summary["scores"]["before"]["AP50"] + 30
     assert "adapted to dark" in (tmp_path / "run/model/README.md").read_text()
 
