@@ -9,12 +9,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.models.deformable_detr.modeling_deformable_detr import inverse_sigmoid
 
-from hf_daod.losses.detection import detection_loss
-from hf_daod.modeling.backbone import freeze_stem
-from hf_daod.modeling.mae import MaeDecoder, draw_visible
-from hf_daod.structures import Batch, Images, Predictions, Targets
-from hf_daod.teaching.discriminators import Discriminators
-from hf_daod.teaching.pseudo_labels import pseudo_labels
+from hf_daod.core.structures import Batch, Images, Predictions, Targets
+from hf_daod.label_free.pseudo_labels import pseudo_labels
+from hf_daod.methods.mrt.discriminators import Discriminators
+from hf_daod.methods.mrt.mae_decoder import MaeDecoder, draw_visible
+from hf_daod.models.backbone import freeze_stem
+from hf_daod.models.losses import detection_loss
 
 
 @dataclass

@@ -20,11 +20,11 @@ import torch
 
 import hf_daod
 from benchmarks.machine import describe
-from hf_daod.data.scenes import CLASSES, write_scenes
-from hf_daod.modeling.creation import DetectorConfig, new_model
-from hf_daod.modeling.storage import save_model
-from hf_daod.preprocessing import Preprocessing, size_rule
-from hf_daod.training.journal import Journal
+from hf_daod.models.creation import DetectorConfig, new_model
+from hf_daod.models.preprocessing import Preprocessing, size_rule
+from hf_daod.models.storage import save_model
+from hf_daod.recipe.demo.scenes import CLASSES, write_scenes
+from hf_daod.training.metrics_log import Journal
 
 DETECTOR = DetectorConfig(False, width=64, feedforward=32, heads=2, encoder_layers=1, decoder_layers=2, queries=5)
 IMAGE_SIZE, BATCH = 48, 1

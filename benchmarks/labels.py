@@ -17,9 +17,9 @@ from pathlib import Path
 
 from PIL import Image
 
+from hf_daod.core.records import Dataset
 from hf_daod.data.opening import check_images, open_dataset
 from hf_daod.data.options import DataOptions
-from hf_daod.data.records import Dataset
 
 CATEGORIES = ("car", "car", "car", "traffic sign", "traffic light", "person", "truck", "bus", "bike", "rider", "motor")
 DISTINCT_FRAMES = 500  # the file repeats their labels under other names

@@ -18,17 +18,17 @@ from torchvision.transforms import v2
 
 from benchmarks.machine import describe
 from benchmarks.step import SETTINGS, random_model
-from hf_daod import runtime
-from hf_daod.data.loader import Draw, Loader
+from hf_daod.batches.loader import Draw, Loader
+from hf_daod.batches.views import View
 from hf_daod.data.opening import open_dataset
-from hf_daod.data.scenes import make_scene
-from hf_daod.data.views import View
+from hf_daod.method import Step
 from hf_daod.methods.dru import Dru, DruConfig
 from hf_daod.methods.mean_teacher import TeacherConfig
-from hf_daod.modeling.detector import Detector
-from hf_daod.preprocessing import Preprocessing
+from hf_daod.models import runtime
+from hf_daod.models.detector import Detector
+from hf_daod.models.preprocessing import Preprocessing
+from hf_daod.recipe.demo.scenes import make_scene
 from hf_daod.recipe.processes import new_accelerator
-from hf_daod.step import Step
 from hf_daod.training.learner import Learner
 from hf_daod.training.optimization import OptimizerConfig
 

@@ -13,9 +13,9 @@ import numpy as np
 from benchmarks.loading import write_frames
 from benchmarks.machine import describe
 from benchmarks.step import SETTINGS, random_model
-from hf_daod.modeling.storage import save_model
-from hf_daod.preprocessing import Preprocessing
-from hf_daod.runtime import default_device
+from hf_daod.models.preprocessing import Preprocessing
+from hf_daod.models.runtime import default_device
+from hf_daod.models.storage import save_model
 
 PIPELINE = """
 import json, sys

@@ -19,18 +19,19 @@ from torch.utils.flop_counter import FlopCounterMode
 from benchmarks.attention import available_kernels, best_times, install_kernel
 from benchmarks.baseline import PlainDru, PlainMrt, stock_pass
 from benchmarks.machine import describe
-from hf_daod import runtime
+from hf_daod.core.structures import Batch, Images, Size, SourceBatch, TargetBatch, Targets
+from hf_daod.method import Step
 from hf_daod.methods.dru import Dru, DruConfig
 from hf_daod.methods.mean_teacher import RetrainingConfig, TeacherConfig
-from hf_daod.methods.mrt import MaeConfig, Mrt
-from hf_daod.modeling.creation import DetectorConfig, new_model
-from hf_daod.modeling.detector import Detector, Execution
-from hf_daod.modeling.mae import MaeDecoder
+from hf_daod.methods.mrt.discriminators import DiscriminatorConfig, Discriminators
+from hf_daod.methods.mrt.mae_decoder import MaeDecoder
+from hf_daod.methods.mrt.stages import MaeConfig, Mrt
+from hf_daod.methods.mrt.thresholds import ThresholdConfig
+from hf_daod.models import runtime
+from hf_daod.models.creation import DetectorConfig, new_model
+from hf_daod.models.detector import Detector, Execution
+from hf_daod.recipe.config import Scale
 from hf_daod.recipe.processes import new_accelerator
-from hf_daod.step import Scale, Step
-from hf_daod.structures import Batch, Images, Size, SourceBatch, TargetBatch, Targets
-from hf_daod.teaching.discriminators import DiscriminatorConfig, Discriminators
-from hf_daod.teaching.thresholds import ThresholdConfig
 from hf_daod.training.learner import Learner
 from hf_daod.training.optimization import OptimizerConfig
 

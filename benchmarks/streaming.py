@@ -41,7 +41,7 @@ def read_pass(address: str, count: int) -> None:
 
 
 def dataset_files(layout: str, rows: int) -> dict[str, bytes]:
-    from tests.streams import miniatures
+    from tests.data.streams import miniatures
 
     distinct = miniatures.frames(GROUP_ROWS, size=IMAGE_SIZE)
     frames = [replace(distinct[number % GROUP_ROWS], name=f"{number:06}.jpg") for number in range(rows)]

@@ -13,7 +13,7 @@ _HOMES = {
     "predict": "hf_daod.commands.predict",
     "push": "hf_daod.commands.push",
     "use_fast_attention": "hf_daod_kernels",
-    "UserError": "hf_daod.errors",
+    "UserError": "hf_daod.core.errors",
 }
 __all__ = list(_HOMES)
 

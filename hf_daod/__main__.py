@@ -1,3 +1,3 @@
-from hf_daod.cli import main
+from hf_daod.commands.main import main
 
 main()

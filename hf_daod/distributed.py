@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import torch.distributed as dist
 from torch import Tensor
 
-from hf_daod.errors import UserError
+from hf_daod.core.errors import UserError
 
 T = TypeVar("T")
 

@@ -22,7 +22,7 @@ from pathlib import Path
 from unittest import mock
 from urllib.parse import parse_qs, unquote, urlsplit
 
-from tests.streams.miniatures import bdd100k_files
+from tests.data.streams.miniatures import bdd100k_files
 
 USER = "tester"
 WRITE_TOKEN = "hf_loopbackWriteToken"

@@ -7,20 +7,20 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file
 
-from hf_daod.data.collation import mask_blocks, normalise
-from hf_daod.data.loader import Draw
-from hf_daod.modeling.detector import Detector, Execution
-from hf_daod.modeling.storage import load_model
-from hf_daod.preprocessing import Preprocessing
+from hf_daod.batches.collation import mask_blocks, normalise
+from hf_daod.batches.loader import Draw
+from hf_daod.core.structures import Batch, SourceBatch, TargetBatch, Targets
+from hf_daod.models.detector import Detector, Execution
+from hf_daod.models.preprocessing import Preprocessing
+from hf_daod.models.storage import load_model
 from hf_daod.recipe.processes import new_accelerator
-from hf_daod.structures import Batch, SourceBatch, TargetBatch, Targets
 from hf_daod.training.checkpoints import Checkpoints
-from hf_daod.training.journal import Journal
 from hf_daod.training.learner import Learner
+from hf_daod.training.metrics_log import Journal
 from hf_daod.training.optimization import OptimizerConfig, Schedule
 from hf_daod.training.trainer import Span, Trainer, TrainerConfig
 
-FOLDER = Path(__file__).parent / "data" / "reference"
+FOLDER = Path(__file__).parent / "fixtures" / "reference"
 DETECTOR = FOLDER / "detector"
 PREFIXES = {name: f"model.{name}." for name in ("backbone", "input_proj", "encoder", "decoder")}
 

@@ -16,13 +16,13 @@ import hf_daod
 from benchmarks.accuracy.plan import PAIR, ROWS, Case, Cell
 from benchmarks.accuracy.shifts import write_shifted
 from benchmarks.baseline import PlainDru
-from hf_daod.data.loader import Loader
+from hf_daod.batches.loader import Loader
+from hf_daod.batches.views import View
+from hf_daod.core.files import atomic, write_text
+from hf_daod.core.run_folder import RunFolder
 from hf_daod.data.opening import open_dataset
-from hf_daod.data.scenes import write_scenes
-from hf_daod.data.views import View
-from hf_daod.files import atomic, write_text
-from hf_daod.modeling.storage import load_model
-from hf_daod.run_folder import RunFolder
+from hf_daod.models.storage import load_model
+from hf_daod.recipe.demo.scenes import write_scenes
 
 RESULT, PLAIN_SECONDS = "result.json", "plain-dru-seconds.json"
 _BATCH_SIZE = 4

@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image, ImageDraw
 from scipy.ndimage import gaussian_filter
 
-from hf_daod.files import atomic
+from hf_daod.core.files import atomic
 
 Shift = Callable[[np.ndarray, np.random.Generator], np.ndarray]
 

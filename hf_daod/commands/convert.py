@@ -6,11 +6,11 @@ from pathlib import Path
 
 import msgspec
 
+from hf_daod.commands.flags import call_with_flags
+from hf_daod.core.errors import UserError
+from hf_daod.core.files import atomic
 from hf_daod.data.classes import distinct_names
 from hf_daod.data.label_files import read_json
-from hf_daod.errors import UserError
-from hf_daod.files import atomic
-from hf_daod.flags import call_with_flags
 
 
 class _Category(msgspec.Struct):
@@ -53,9 +53,9 @@ def convert(
         raise UserError(f"--output {output} exists. Give a new or empty folder.")
 
     # torch takes seconds to import, and the help or a mistake above doesn't need it.
-    from hf_daod.modeling import released
-    from hf_daod.modeling.storage import save_model
-    from hf_daod.preprocessing import Preprocessing
+    from hf_daod.models import released
+    from hf_daod.models.preprocessing import Preprocessing
+    from hf_daod.models.storage import save_model
 
     weights = released.read_checkpoint(path)
     count = released.class_count(weights)

@@ -7,13 +7,13 @@ from typing import Any, Literal
 
 import rich
 
+from hf_daod.commands.flags import call_with_flags, data_options
+from hf_daod.core.errors import UserError
 from hf_daod.data.classes import match_classes
 from hf_daod.data.opening import check_images, open_dataset
-from hf_daod.errors import UserError
 from hf_daod.evaluation.detection_files import read_detections
 from hf_daod.evaluation.scoring import Scores, score
 from hf_daod.evaluation.tables import as_json, score_table
-from hf_daod.flags import call_with_flags, data_options
 
 
 def evaluate(
@@ -47,8 +47,8 @@ def evaluate(
         truths = [record.annotations for record in dataset if record.annotations is not None]
     else:
         # torch takes seconds to import, and a file of detections doesn't need it.
-        from hf_daod.evaluation.validation import truths_and_detections
-        from hf_daod.modeling.storage import load_for_inference
+        from hf_daod.inference.validation import truths_and_detections
+        from hf_daod.models.storage import load_for_inference
 
         check_images(dataset)
         detector, preprocessing = load_for_inference(str(model), attention)

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
 
-from hf_daod.errors import UserError, require
-from hf_daod.files import atomic
-from hf_daod.flags import call_with_flags
+from hf_daod.commands.flags import call_with_flags
+from hf_daod.core.errors import UserError, require
+from hf_daod.core.files import atomic
 
 
 def export(model: str | os.PathLike, output: str | os.PathLike, height: int, width: int) -> Path:
@@ -27,8 +27,8 @@ def export(model: str | os.PathLike, output: str | os.PathLike, height: int, wid
         raise UserError("Exporting needs onnx and onnxscript. Install them with: pip install onnx onnxscript")
 
     # torch takes seconds to import, and the help or a mistake above doesn't need it.
-    from hf_daod.modeling.onnx_export import write_onnx
-    from hf_daod.modeling.storage import load_model
+    from hf_daod.models.onnx_export import write_onnx
+    from hf_daod.models.storage import load_model
 
     stock, preprocessing = load_model(str(model))
     with atomic(path) as draft:

@@ -8,8 +8,8 @@ from typing import Any
 
 from rich import get_console
 
-from hf_daod import inspection
-from hf_daod.flags import call_with_flags, data_options
+from hf_daod.commands.flags import call_with_flags, data_options
+from hf_daod.data import inspection
 
 
 def inspect(data: str | os.PathLike, sheet: str | os.PathLike | None = None, **options: Any) -> inspection.Inspection:

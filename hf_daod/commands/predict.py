@@ -10,16 +10,16 @@ from typing import TYPE_CHECKING, Any, Literal
 from rich.console import Console
 from rich.progress import track
 
+from hf_daod.commands.flags import call_with_flags, data_options
+from hf_daod.core.errors import UserError, require
+from hf_daod.core.records import CONFIDENT
 from hf_daod.data.opening import check_images, open_dataset
 from hf_daod.data.splits import ALL_SPLITS
-from hf_daod.errors import UserError, require
-from hf_daod.facts import CONFIDENT
-from hf_daod.flags import call_with_flags, data_options
-from hf_daod.prediction.folder import ANNOTATIONS, DETECTIONS, PICTURES, check_output, replacing
-from hf_daod.prediction.sources import fetched_once, with_distinct_ids, with_own_ids
+from hf_daod.inference.folder import ANNOTATIONS, DETECTIONS, PICTURES, check_output, replacing
+from hf_daod.inference.sources import fetched_once, with_distinct_ids, with_own_ids
 
 if TYPE_CHECKING:
-    from hf_daod.prediction.objects import Prediction
+    from hf_daod.inference.objects import Prediction
 
 logger = logging.getLogger(__name__)
 
@@ -60,10 +60,10 @@ def predict(
     check_images(dataset)
 
     # torch takes seconds to import, and the help or a mistake above doesn't need it.
-    from hf_daod.evaluation.inference import detect
-    from hf_daod.modeling.storage import load_for_inference
-    from hf_daod.prediction.objects import confident
-    from hf_daod.prediction.writers import write_results
+    from hf_daod.inference.objects import confident
+    from hf_daod.inference.predictor import detect
+    from hf_daod.inference.writers import write_results
+    from hf_daod.models.storage import load_for_inference
 
     detector, preprocessing = load_for_inference(str(model), attention)
     classes = detector.classes

@@ -4,8 +4,8 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from hf_daod.flags import call_with_flags
-from hf_daod.hub import upload
+from hf_daod.commands.flags import call_with_flags
+from hf_daod.reporting import upload
 
 
 def push(folder: str | os.PathLike, repo: str, public: bool = False) -> str:

@@ -8,11 +8,11 @@ from pathlib import Path
 
 import numpy as np
 
+from hf_daod.core.records import Annotations
 from hf_daod.data.classes import assign_ids, distinct_names, new_labels
 from hf_daod.data.frames import place_objects
 from hf_daod.data.indexed import FileDataset, PackedAnnotations
 from hf_daod.data.listing import NO_SPLIT, Listing, Objects
-from hf_daod.data.records import Annotations
 from hf_daod.data.tree import Tree
 
 

@@ -10,8 +10,8 @@ from types import MappingProxyType
 
 import numpy as np
 
-from hf_daod.data.records import EVERY_CLASS, Annotations, Cursor, Dataset, Record
-from hf_daod.errors import UserError
+from hf_daod.core.errors import UserError
+from hf_daod.core.records import EVERY_CLASS, Annotations, Cursor, Dataset, Record
 
 logger = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 import numpy as np
 from numpy.typing import ArrayLike
 
-from hf_daod.data.records import Annotations
+from hf_daod.core.records import Annotations
 
 logger = logging.getLogger(__name__)
 

@@ -1,6 +1,6 @@
 """The filter on images' attributes, as in `timeofday=daytime,weather=clear`."""
 
-from hf_daod.errors import UserError
+from hf_daod.core.errors import UserError
 
 
 def parse_filter(text: str | None) -> dict[str, str]:

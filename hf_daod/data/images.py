@@ -10,8 +10,8 @@ from typing import NamedTuple
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 
-from hf_daod.data.records import Record
-from hf_daod.errors import UserError
+from hf_daod.core.errors import UserError
+from hf_daod.core.records import Record
 
 MAX_PIXELS = 80_000_000  # below the size at which Pillow starts to warn
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif", ".avif", ".ppm", ".pgm")

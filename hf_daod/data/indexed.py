@@ -9,7 +9,7 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
-from hf_daod.data.records import Annotations, Cursor, Dataset, Record
+from hf_daod.core.records import Annotations, Cursor, Dataset, Record
 
 
 def endless_order(size: int, seed: int, cursor: Cursor, shard: tuple[int, int]) -> Iterator[tuple[int, int]]:

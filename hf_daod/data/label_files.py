@@ -10,7 +10,7 @@ from typing import Any
 
 import msgspec
 
-from hf_daod.errors import UserError
+from hf_daod.core.errors import UserError
 
 MAX_JSON_BYTES = 4 * 2**30
 MAX_TEXT_BYTES = 64 * 2**20  # XML, YAML and text

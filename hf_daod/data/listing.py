@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from hf_daod.data.records import EVERY_CLASS, Annotations
+from hf_daod.core.records import EVERY_CLASS, Annotations
 
 _LONGEST_VALUE = 64  # characters of an attribute
 _MOST_ATTRIBUTES = 64

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import numpy as np
 
+from hf_daod.core.errors import UserError
 from hf_daod.data.filters import same_value
 from hf_daod.data.listing import Listing
 from hf_daod.data.tree import Tree, stem_of
-from hf_daod.errors import UserError
 
 logger = logging.getLogger(__name__)
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable
 from typing import Literal
 
-from hf_daod.errors import UserError
+from hf_daod.core.errors import UserError
 
 logger = logging.getLogger(__name__)
 

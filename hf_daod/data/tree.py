@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
 
+from hf_daod.core.errors import UserError
 from hf_daod.data.images import is_hidden, is_image_name
-from hf_daod.errors import UserError
 
 MAX_DEPTH = 32
 MAX_FILES = 5_000_000

@@ -10,13 +10,13 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
+from hf_daod.core.errors import UserError
+from hf_daod.core.records import Dataset, Detections
 from hf_daod.data.classes import NO_CLASS, MatchedDataset, class_key
 from hf_daod.data.formats.bdd100k import RENAMED, read_frames
 from hf_daod.data.formats.coco import pixel_corners
 from hf_daod.data.frames import UNSIZED
 from hf_daod.data.label_files import read_head, read_json
-from hf_daod.data.records import Dataset, Detections
-from hf_daod.errors import UserError
 
 logger = logging.getLogger(__name__)
 

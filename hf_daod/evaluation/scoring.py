@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from hf_daod.core.errors import UserError
+from hf_daod.core.records import EVERY_CLASS, Annotations, Detections
 from hf_daod.data.classes import class_key
 from hf_daod.data.cleaning import box_areas
-from hf_daod.data.records import EVERY_CLASS, Annotations, Detections
-from hf_daod.errors import UserError
 
 IOU_THRESHOLDS = np.linspace(0.5, 0.95, 10)
 RECALL_LEVELS = np.linspace(0, 1, 101)

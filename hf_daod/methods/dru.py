@@ -7,15 +7,16 @@ import torch
 from torch import Tensor
 
 from hf_daod import distributed
-from hf_daod.data.views import View
-from hf_daod.errors import require
-from hf_daod.losses.detection import detection_loss
+from hf_daod.batches.views import View
+from hf_daod.core.errors import require
+from hf_daod.core.structures import Batch, Images, Predictions, Targets
+from hf_daod.label_free.pseudo_labels import pseudo_labels
+from hf_daod.method import Step
 from hf_daod.methods.mean_teacher import MeanTeacher, TeacherConfig
-from hf_daod.modeling.detector import Detector, Part, Stem
-from hf_daod.step import Scale, Step
-from hf_daod.structures import Batch, Images, Predictions, Targets
-from hf_daod.teaching.pseudo_labels import pseudo_labels
-from hf_daod.teaching.weights import copy_weights
+from hf_daod.models.detector import Detector, Part, Stem
+from hf_daod.models.losses import detection_loss
+from hf_daod.models.weights import copy_weights
+from hf_daod.recipe.config import Recipe, Scale, Stage
 
 _RETRAINED: dict[str, tuple[Part, ...]] = {
     "decoder": ("projections", "decoder", "other"),
@@ -171,3 +172,15 @@ class Dru(MeanTeacher):
             Seen([self.student.stem(part.target.weak) for part in parts if part.target is not None], before)
             for parts, before in zip(kept, progress["uncertainties"], strict=True)
         ]
+
+
+@dataclass(frozen=True, kw_only=True)
+class DruRecipe(Recipe):
+    """Adapt a detector to unlabelled images with Dynamic Retraining-Updating."""
+
+    name = "dru"
+    teacher: TeacherConfig = TeacherConfig()
+    dru: DruConfig = DruConfig()
+
+    def plan(self) -> list[Stage]:
+        return [Stage(self.name, ("target",), self.schedule, lambda d, _: Dru(d, self.teacher, self.dru))]

@@ -7,18 +7,18 @@ from typing import Any, Literal
 from torch import Tensor
 
 from hf_daod import distributed
-from hf_daod.data.views import View
-from hf_daod.errors import require
-from hf_daod.losses.detection import detection_loss
-from hf_daod.method import Method
-from hf_daod.modeling.detector import Detector, Stem
-from hf_daod.step import Scale, Step
-from hf_daod.structures import Batch, Images, TargetBatch, Targets
-from hf_daod.teaching.looks import FAINT, MIRROR, TILES, Found, best_classes, look_at, merge, with_hints
-from hf_daod.teaching.probe import Probe
-from hf_daod.teaching.pseudo_labels import as_found, as_targets, confident, counts_by_class
-from hf_daod.teaching.survey import survey
-from hf_daod.teaching.weights import average_weights, copy_weights
+from hf_daod.batches.views import View
+from hf_daod.core.errors import require
+from hf_daod.core.structures import Batch, Images, TargetBatch, Targets
+from hf_daod.inference.tta import FAINT, MIRROR, TILES, Found, best_classes, look_at, merge, with_hints
+from hf_daod.label_free.adabn import survey
+from hf_daod.label_free.calibration_set import Probe
+from hf_daod.label_free.pseudo_labels import as_found, as_targets, confident, counts_by_class
+from hf_daod.method import Method, Step
+from hf_daod.models.detector import Detector, Stem
+from hf_daod.models.losses import detection_loss
+from hf_daod.models.weights import average_weights, copy_weights
+from hf_daod.recipe.config import Recipe, Scale, Stage
 
 
 @dataclass(frozen=True)
@@ -74,6 +74,7 @@ class MeanTeacher(Method):
         assert teacher.alpha is not None, "resolve the config first"
         self.views = {"target": View(strong=True)}
         self.teaching, self.alpha, self.retraining = teacher, teacher.alpha, retraining
+        self.pseudo_label_threshold = teacher.threshold
         self.teacher = student.frozen_copy()
         self.start = student.frozen_copy() if retraining.enabled or teacher.looks in ("auto", "tiles") else None
         self.looks: str = teacher.looks
@@ -148,3 +149,17 @@ class MeanTeacher(Method):
         if self.start is not None and self.retraining.enabled and step.ends_period(self.retraining.every):
             copy_weights(self.student, self.start, self.student.names_in("backbone", "projections", "encoder", "other"))
             step.logs["retrained"] = 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class MeanTeacherRecipe(Recipe):
+    """Adapt a detector to unlabelled images with a mean teacher."""
+
+    name = "mean_teacher"
+    teacher: TeacherConfig = TeacherConfig()
+    retraining: RetrainingConfig = RetrainingConfig()
+
+    def plan(self) -> list[Stage]:
+        return [
+            Stage(self.name, ("target",), self.schedule, lambda d, _: MeanTeacher(d, self.teacher, self.retraining))
+        ]

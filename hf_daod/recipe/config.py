@@ -4,15 +4,25 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import ClassVar, Literal
 
+from hf_daod.core.errors import UserError, require
+from hf_daod.core.structures import Size
 from hf_daod.data.options import DataOptions
-from hf_daod.errors import UserError, require
 from hf_daod.method import Method
-from hf_daod.modeling.creation import DetectorConfig
-from hf_daod.modeling.detector import Detector
-from hf_daod.preprocessing import Preprocessing
+from hf_daod.models.creation import DetectorConfig
+from hf_daod.models.detector import Detector
+from hf_daod.models.preprocessing import Preprocessing
 from hf_daod.training.optimization import OptimizerConfig, Schedule
 from hf_daod.training.trainer import TrainerConfig
 from hf_daod_kernels import Backend
+
+
+@dataclass(frozen=True)
+class Scale:
+    """The size of a run. Options that are left open follow it, and keep their values when the run is made longer."""
+
+    steps: int  # of the last stage
+    epoch: int | None  # steps; None when no dataset's length is known
+    image: Size  # the usual training image, resized
 
 
 @dataclass(frozen=True)

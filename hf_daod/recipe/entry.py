@@ -7,19 +7,16 @@ from typing import Any
 
 import torch.distributed
 
-from hf_daod.errors import UserError, suggestion
-from hf_daod.recipe.catalog import RECIPES
+from hf_daod.core.terminal import as_command, show_log
+from hf_daod.recipe.catalog import load_recipe
 from hf_daod.recipe.config import Recipe
-from hf_daod.recipe.demo import run_demo
+from hf_daod.recipe.demo.running import run_demo
 from hf_daod.recipe.parsing import option_flags, parse
 from hf_daod.recipe.run import run
-from hf_daod.terminal import as_command, show_log
 
 
 def _start(recipe: str | type[Recipe], argv: Sequence[str]) -> dict[str, Any]:
-    if isinstance(recipe, str) and recipe not in RECIPES:
-        raise UserError(f"There is no recipe {recipe}.{suggestion(recipe, RECIPES)}")
-    recipe = RECIPES[recipe] if isinstance(recipe, str) else recipe
+    recipe = load_recipe(recipe) if isinstance(recipe, str) else recipe
     config = parse(recipe, argv)
     names_data = any(value is not None for value in (config.model, config.source, config.target, config.val))
     return run(config) if names_data else run_demo(config, argv)

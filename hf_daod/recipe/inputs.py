@@ -8,20 +8,20 @@ from dataclasses import fields
 
 import torch
 
+from hf_daod.core.errors import UserError, require
+from hf_daod.core.records import Dataset
+from hf_daod.core.structures import Size
 from hf_daod.data.classes import MatchedDataset, class_key, distinct_names, mapped_names, match_classes
-from hf_daod.data.hints import HintedDataset
+from hf_daod.data.external_labels import HintedDataset
 from hf_daod.data.images import UnreadableImage, image_size
 from hf_daod.data.opening import check_images, open_dataset
 from hf_daod.data.options import DataOptions
-from hf_daod.data.records import Dataset
-from hf_daod.errors import UserError, require
 from hf_daod.evaluation.scoring import scored_labels
-from hf_daod.modeling.creation import PAPER_BACKBONE, new_model, replace_classes
-from hf_daod.modeling.detector import Detector
-from hf_daod.modeling.storage import load_model
-from hf_daod.preprocessing import Preprocessing, size_rule
+from hf_daod.models.creation import PAPER_BACKBONE, new_model, replace_classes
+from hf_daod.models.detector import Detector
+from hf_daod.models.preprocessing import Preprocessing, size_rule
+from hf_daod.models.storage import load_model
 from hf_daod.recipe.config import Recipe
-from hf_daod.structures import Size
 
 logger = logging.getLogger(__name__)
 

@@ -3,8 +3,8 @@
 import itertools
 from collections.abc import Mapping
 
-from hf_daod.data.records import Dataset
-from hf_daod.errors import UserError, require
+from hf_daod.core.errors import UserError, require
+from hf_daod.core.records import Dataset
 from hf_daod.recipe.config import Recipe, Stage
 
 

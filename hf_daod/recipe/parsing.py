@@ -8,8 +8,8 @@ from typing import Any
 
 import yaml
 
-from hf_daod.errors import UserError, suggestion
-from hf_daod.flags import explaining_flags, new_parser, with_switch_values
+from hf_daod.core.errors import UserError, suggestion
+from hf_daod.core.flags import explaining_flags, new_parser, with_switch_values
 from hf_daod.recipe.config import Recipe
 
 BENCHMARKS = ("city2foggy", "city2bdd", "sim2city")
@@ -18,7 +18,7 @@ PRESETS = ("paper", *BENCHMARKS)
 
 def preset_flags(preset: str, recipe: str) -> list[str]:
     """A packaged file's settings for all recipes, and then those for this one."""
-    sections = yaml.safe_load((files("hf_daod") / "presets" / f"{preset}.yaml").read_text(encoding="utf-8"))
+    sections = yaml.safe_load((files("hf_daod.recipe") / "presets" / f"{preset}.yaml").read_text(encoding="utf-8"))
     return [f"--config={json.dumps(sections[name])}" for name in ("all", recipe) if sections.get(name)]
 
 

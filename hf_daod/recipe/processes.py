@@ -9,7 +9,7 @@ import torch
 from accelerate import Accelerator, DistributedDataParallelKwargs, InitProcessGroupKwargs
 from accelerate.tracking import LOGGER_TYPE_TO_CLASS, get_available_trackers
 
-from hf_daod.errors import UserError, suggestion
+from hf_daod.core.errors import UserError, suggestion
 from hf_daod.recipe.config import Recipe
 
 # Longer than a stream's back-off, and than the main process needs for a report.

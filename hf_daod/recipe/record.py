@@ -12,12 +12,11 @@ import yaml
 from filelock import FileLock, Timeout
 
 from hf_daod import distributed
-from hf_daod.errors import UserError
-from hf_daod.facts import by_flag
-from hf_daod.files import write_text
-from hf_daod.recipe.config import Recipe
-from hf_daod.run_folder import RunFolder
-from hf_daod.step import Scale
+from hf_daod.core.errors import UserError
+from hf_daod.core.files import write_text
+from hf_daod.core.run_folder import RunFolder
+from hf_daod.recipe.config import Recipe, Scale
+from hf_daod.reporting.facts import by_flag
 from hf_daod.training.checkpoints import FORMAT_VERSION, Checkpoints, require_known_format
 
 LOCATIONS = ("model", "source", "target", "val", "pseudo_labels")

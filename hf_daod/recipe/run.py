@@ -9,23 +9,23 @@ from typing import Any
 
 import rich
 
-from hf_daod import distributed, runtime
-from hf_daod.data.records import Dataset
-from hf_daod.errors import UserError
+from hf_daod import distributed
+from hf_daod.core.errors import UserError
+from hf_daod.core.files import write_text
+from hf_daod.core.records import Dataset
+from hf_daod.core.run_folder import START, RunFolder
 from hf_daod.evaluation.tables import score_table
-from hf_daod.files import write_text
-from hf_daod.hub.card import write_card
-from hf_daod.hub.upload import check_access, push
+from hf_daod.models import runtime
 from hf_daod.recipe import inputs
-from hf_daod.recipe.config import Recipe
+from hf_daod.recipe.config import Recipe, Scale
 from hf_daod.recipe.lengths import epoch_steps, stage_steps
 from hf_daod.recipe.processes import checked_accelerator, uses_bf16
 from hf_daod.recipe.record import RunRecord, locked
 from hf_daod.recipe.stages import Stages, export
 from hf_daod.recipe.summary import stage_before, summarise
-from hf_daod.report.writing import write_report
-from hf_daod.run_folder import START, RunFolder
-from hf_daod.step import Scale
+from hf_daod.reporting.card import write_card
+from hf_daod.reporting.report.writing import write_report
+from hf_daod.reporting.upload import check_access, push
 
 logger = logging.getLogger(__name__)
 

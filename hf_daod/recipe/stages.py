@@ -11,27 +11,26 @@ from typing import Any
 import torch
 
 from hf_daod import distributed
-from hf_daod.data.loader import Loader
-from hf_daod.data.records import Dataset
+from hf_daod.batches.loader import Loader
+from hf_daod.core.files import atomic
+from hf_daod.core.records import Dataset
+from hf_daod.core.run_folder import LAST, START, RunFolder
 from hf_daod.evaluation.scoring import precision_recall, score
 from hf_daod.evaluation.tables import as_json
-from hf_daod.evaluation.validation import truths_and_detections
-from hf_daod.files import atomic
+from hf_daod.inference.validation import truths_and_detections
+from hf_daod.label_free.calibration_set import Probe
+from hf_daod.label_free.selection import Selector
 from hf_daod.method import Method
-from hf_daod.methods.mean_teacher import MeanTeacher
-from hf_daod.modeling.detector import Detector, Execution
-from hf_daod.modeling.storage import load_model, save_model
-from hf_daod.preprocessing import Preprocessing
+from hf_daod.models.detector import Detector, Execution
+from hf_daod.models.preprocessing import Preprocessing
+from hf_daod.models.storage import load_model, save_model
 from hf_daod.recipe.config import Recipe, Stage
 from hf_daod.recipe.processes import uses_bf16
 from hf_daod.recipe.record import RunRecord
 from hf_daod.recipe.summary import stage_before
-from hf_daod.run_folder import LAST, START, RunFolder
-from hf_daod.teaching.probe import Probe
 from hf_daod.training.checkpoints import Checkpoint, Checkpoints
-from hf_daod.training.journal import Journal
 from hf_daod.training.learner import Learner, explaining_memory
-from hf_daod.training.selection import Selector
+from hf_daod.training.metrics_log import Journal
 from hf_daod.training.trainer import Incidents, Span, Trainer
 
 logger = logging.getLogger(__name__)
@@ -67,15 +66,15 @@ class Stages:
     ) -> dict[str, float]:
         values = {}
         detectors = {"student": method.student}
-        if isinstance(method, MeanTeacher):
-            detectors = (detectors if self.recipe.evaluate_student else {}) | {"teacher": method.teacher}
+        if method.exported is not method.student:
+            detectors = (detectors if self.recipe.evaluate_student else {}) | {"teacher": method.exported}
         for role, detector in detectors.items():
             truths, found = truths_and_detections(detector.eval(), preprocessing, self.datasets["val"], cancelled)
             if not truths:
                 return {}
             values[f"val/{role}_AP50"] = score(truths, found, detector.classes, self.recipe.score_classes).AP50
-        if isinstance(method, MeanTeacher):
-            quality = precision_recall(truths, found, detector.classes, method.teaching.threshold)
+        if method.pseudo_label_threshold is not None:
+            quality = precision_recall(truths, found, detector.classes, method.pseudo_label_threshold)
             values |= {f"val/pseudo_label_{k}": v for k, v in zip(("precision", "recall", "F1"), quality, strict=True)}
         return values
 

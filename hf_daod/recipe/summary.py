@@ -6,11 +6,11 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from hf_daod.data.records import Dataset
-from hf_daod.modeling.creation import PAPER_BACKBONE
+from hf_daod.core.records import Dataset
+from hf_daod.core.run_folder import START
+from hf_daod.models.creation import PAPER_BACKBONE
 from hf_daod.recipe.config import Recipe
 from hf_daod.recipe.record import FREE_OPTIONS, LOCATIONS, RunRecord, settings_of
-from hf_daod.run_folder import START
 
 _PACKAGES = ("hf_daod", "torch", "transformers", "accelerate", "timm")
 _LAST = {"mode": "last", "is_source": False, "reason": "The export is that of the last step."}

@@ -10,8 +10,8 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from hf_daod.errors import UserError
-from hf_daod.files import atomic, remove_drafts
+from hf_daod.core.errors import UserError
+from hf_daod.core.files import atomic, remove_drafts
 
 logger = logging.getLogger(__name__)
 

@@ -10,10 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from hf_daod import distributed
-from hf_daod.errors import UserError
-from hf_daod.method import Method
-from hf_daod.step import Step
-from hf_daod.structures import Batch
+from hf_daod.core.errors import UserError
+from hf_daod.core.structures import Batch
+from hf_daod.method import Method, Step
 from hf_daod.training.optimization import Optimizer, OptimizerConfig
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from hf_daod.errors import require
+from hf_daod.core.errors import require
 
 
 @dataclass(frozen=True)

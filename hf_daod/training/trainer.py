@@ -12,16 +12,16 @@ import numpy as np
 import torch
 
 from hf_daod import distributed
-from hf_daod.data.loader import Draw, Loader, Position
-from hf_daod.errors import UserError, require
-from hf_daod.step import Step
-from hf_daod.teaching.probe import Probe
+from hf_daod.batches.loader import Draw, Loader, Position
+from hf_daod.core.errors import UserError, require
+from hf_daod.label_free.calibration_set import Probe
+from hf_daod.label_free.selection import Selector
+from hf_daod.method import Step
 from hf_daod.training.checkpoints import Checkpoint, Checkpoints
 from hf_daod.training.interrupts import Interrupted, StopRequests
-from hf_daod.training.journal import Journal, progress_bar
 from hf_daod.training.learner import Learner, explaining_memory
+from hf_daod.training.metrics_log import Journal, progress_bar
 from hf_daod.training.optimization import Schedule
-from hf_daod.training.selection import Selector
 
 logger = logging.getLogger(__name__)
 

@@ -5,11 +5,11 @@ import pytest
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
+from hf_daod.core.errors import UserError
+from hf_daod.core.records import EVERY_CLASS, Detections
 from hf_daod.data.classes import match_classes
 from hf_daod.data.cleaning import clean_annotations
 from hf_daod.data.opening import open_dataset
-from hf_daod.data.records import EVERY_CLASS, Detections
-from hf_daod.errors import UserError
 from hf_daod.evaluation.detection_files import read_detections
 from hf_daod.evaluation.scoring import precision_recall, score
 from tests.miniatures import Scene, save_json, write_bdd100k, write_coco, write_yolo

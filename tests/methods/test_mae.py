@@ -4,14 +4,14 @@ import pytest
 import torch
 
 from benchmarks.baseline import dense_mae_loss, stock_pass
-from hf_daod.data.collation import normalise
+from hf_daod.batches.collation import normalise
 from hf_daod.methods.mean_teacher import RetrainingConfig, TeacherConfig
-from hf_daod.methods.mrt import CrossDomainMae, MaeConfig, Mrt
-from hf_daod.modeling.mae import MaeDecoder, draw_visible
-from hf_daod.preprocessing import Preprocessing
-from hf_daod.step import Scale
-from hf_daod.teaching.discriminators import DiscriminatorConfig
-from hf_daod.teaching.thresholds import ThresholdConfig
+from hf_daod.methods.mrt.discriminators import DiscriminatorConfig
+from hf_daod.methods.mrt.mae_decoder import MaeDecoder, draw_visible
+from hf_daod.methods.mrt.stages import CrossDomainMae, MaeConfig, Mrt
+from hf_daod.methods.mrt.thresholds import ThresholdConfig
+from hf_daod.models.preprocessing import Preprocessing
+from hf_daod.recipe.config import Scale
 from tests import reference
 
 TOKENS = 12 * 16 + 6 * 8 + 3 * 4 + 2 * 2

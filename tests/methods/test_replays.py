@@ -4,13 +4,13 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from hf_daod.data.collation import normalise
+from hf_daod.batches.collation import normalise
 from hf_daod.methods import dru
 from hf_daod.methods.mean_teacher import RetrainingConfig, TeacherConfig
-from hf_daod.methods.mrt import MaeConfig, Mrt
-from hf_daod.preprocessing import Preprocessing
-from hf_daod.teaching.discriminators import DiscriminatorConfig
-from hf_daod.teaching.thresholds import ThresholdConfig
+from hf_daod.methods.mrt.discriminators import DiscriminatorConfig
+from hf_daod.methods.mrt.stages import MaeConfig, Mrt
+from hf_daod.methods.mrt.thresholds import ThresholdConfig
+from hf_daod.models.preprocessing import Preprocessing
 from tests import reference
 
 

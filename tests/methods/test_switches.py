@@ -8,9 +8,9 @@ import torch
 from benchmarks.baseline import PlainDru, PlainMrt
 from hf_daod.methods.dru import Dru, DruConfig
 from hf_daod.methods.mean_teacher import MeanTeacher, RetrainingConfig, TeacherConfig
-from hf_daod.methods.mrt import MaeConfig, Mrt
-from hf_daod.teaching.discriminators import DiscriminatorConfig
-from hf_daod.teaching.thresholds import ThresholdConfig
+from hf_daod.methods.mrt.discriminators import DiscriminatorConfig
+from hf_daod.methods.mrt.stages import MaeConfig, Mrt
+from hf_daod.methods.mrt.thresholds import ThresholdConfig
 from hf_daod.training.optimization import Optimizer, OptimizerConfig
 from tests import reference
 

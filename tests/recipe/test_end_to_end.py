@@ -16,9 +16,9 @@ from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import hf_daod
-from hf_daod.cli import main
+from hf_daod.commands.main import main
+from hf_daod.core.records import Detections
 from hf_daod.data.opening import open_dataset
-from hf_daod.data.records import Detections
 from hf_daod.evaluation.scoring import score
 from tests import miniatures, reference
 

@@ -6,11 +6,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from hf_daod.cli import main
-from hf_daod.recipe.catalog import RECIPES
+from hf_daod.commands.main import main
+from hf_daod.recipe.catalog import RECIPES, load_recipe
+from hf_daod.recipe.config import Scale
 from hf_daod.recipe.lengths import stage_steps
 from hf_daod.recipe.parsing import parse
-from hf_daod.step import Scale
 from tests import miniatures, reference
 
 # The papers' table: images of the source and the target, epochs (and that of the drop), and the rest by name.
@@ -52,7 +52,7 @@ def epochs_and_drop(schedule):
 
 @pytest.mark.parametrize("preset", PAPERS)
 def test_presets_are_the_papers(preset):
-    paper, recipes = PAPERS[preset], {name: parse(recipe, ["--config", preset]) for name, recipe in RECIPES.items()}
+    paper, recipes = PAPERS[preset], {name: parse(load_recipe(name), ["--config", preset]) for name in RECIPES}
     assert {(r.batch_size, r.image_size, r.max_image_size, r.select) for r in recipes.values()} == {
         (8, 800, 1333, "last")
     }
@@ -80,20 +80,24 @@ def test_presets_are_the_papers(preset):
 
 def test_steps_and_epochs_are_shared_in_the_papers_proportions():
     data = sized(800, 80)
-    assert stage_steps(parse(RECIPES["mrt"], ["--steps=1700"]), data) == {
+    assert stage_steps(parse(load_recipe("mrt"), ["--steps=1700"]), data) == {
         "source_only": 500,
         "mae": 400,
         "teaching": 800,
     }
-    assert stage_steps(parse(RECIPES["mrt"], ["--epochs=17"]), data) == {"source_only": 500, "mae": 40, "teaching": 80}
-    assert stage_steps(parse(RECIPES["mrt"], ["--steps=30", "--model=m"]), data) == {"mae": 10, "teaching": 20}
+    assert stage_steps(parse(load_recipe("mrt"), ["--epochs=17"]), data) == {
+        "source_only": 500,
+        "mae": 40,
+        "teaching": 80,
+    }
+    assert stage_steps(parse(load_recipe("mrt"), ["--steps=30", "--model=m"]), data) == {"mae": 10, "teaching": 20}
 
 
 def test_flags_override_files_and_later_files_earlier_ones(tmp_path):
     (tmp_path / "a.yaml").write_bytes(
         "\ufeffseed: 3\r\ndru: {window: 4}\r\nschedule:\r\n  learning_rate: 1e-3\r\n".encode()
     )
-    recipe = parse(RECIPES["dru"], ["--batch_size", "2", "--config", "city2foggy", f"--config={tmp_path}/a.yaml"])
+    recipe = parse(load_recipe("dru"), ["--batch_size", "2", "--config", "city2foggy", f"--config={tmp_path}/a.yaml"])
     assert (recipe.batch_size, recipe.seed, recipe.dru.window, recipe.dru.mask_block) == (2, 3, 4, 64)
     assert (recipe.schedule.learning_rate, recipe.schedule.epochs) == (1e-3, 30)
 
@@ -144,7 +148,7 @@ def test_a_mistake_ends_in_one_message_and_leaves_no_run(tmp_path, monkeypatch, 
 
 def test_help_and_file_commands_import_no_torch(tmp_path):
     data = miniatures.write_coco(tmp_path)
-    code = "import sys; from hf_daod.cli import main; main([]); main(['inspect', sys.argv[1], '--json'])"
+    code = "import sys; from hf_daod.commands.main import main; main([]); main(['inspect', sys.argv[1], '--json'])"
     code += "; assert 'torch' not in sys.modules"
     done = subprocess.run([sys.executable, "-c", code, data], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

@@ -9,16 +9,16 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from hf_daod.core.errors import UserError
+from hf_daod.core.records import Annotations
 from hf_daod.data.filters import parse_filter
 from hf_daod.data.formats.locating import locate_images
 from hf_daod.data.label_files import read_head, read_json
 from hf_daod.data.listing import NO_SPLIT, Listing, Objects, Readers, attribute_columns
 from hf_daod.data.options import DataOptions
-from hf_daod.data.records import Annotations
 from hf_daod.data.selection import names_value
 from hf_daod.data.splits import split_of_folders, split_of_stem
 from hf_daod.data.tree import Tree, stem_of
-from hf_daod.errors import UserError
 
 _SECTION = re.compile(rb'"(images|annotations|categories)"\s*:\s*\[')
 _USUAL_NAME = re.compile(r"^instances_|^_?annotations(\.coco)?$|_cocostyle$")

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from itertools import product
 from pathlib import Path
 
+from hf_daod.core.errors import UserError
 from hf_daod.data.formats.folder import main_images
 from hf_daod.data.splits import split_of_folders, split_role
 from hf_daod.data.tree import Tree
-from hf_daod.errors import UserError
 
 _IMAGE_FOLDERS = ("", "images", "JPEGImages", "images/100k", "100k", "leftImg8bit", "leftImg8bit_foggy", "data")
 _SAMPLE = 16  # names tried in each likely folder

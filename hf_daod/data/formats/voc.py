@@ -8,6 +8,7 @@ from xml.parsers.expat import ErrorString
 
 import numpy as np
 
+from hf_daod.core.errors import UserError
 from hf_daod.data.formats.folder import main_images
 from hf_daod.data.formats.pairing import Pairs, pair_files, paired_readers
 from hf_daod.data.label_files import parse_numbers, read_bytes, read_head, read_lines
@@ -15,7 +16,6 @@ from hf_daod.data.listing import Listing, ObjectCollector, Readers
 from hf_daod.data.options import DataOptions
 from hf_daod.data.splits import split_role
 from hf_daod.data.tree import Tree, stem_of
-from hf_daod.errors import UserError
 
 _ROOT_TAG = re.compile(rb"<annotation[\s>/]")
 _CORNERS = ("xmin", "ymin", "xmax", "ymax")

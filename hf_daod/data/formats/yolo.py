@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import yaml
 
+from hf_daod.core.errors import UserError
 from hf_daod.data.formats.folder import main_images
 from hf_daod.data.formats.kitti import has_kitti_rows
 from hf_daod.data.formats.locating import locate_images
@@ -20,7 +21,6 @@ from hf_daod.data.options import DataOptions
 from hf_daod.data.selection import NothingKept
 from hf_daod.data.splits import split_role
 from hf_daod.data.tree import Tree, stem_of
-from hf_daod.errors import UserError
 
 _NAME_LISTS = (".names", "/classes.txt", "/_darknet.labels")
 _NAMES_KEY = re.compile(rb"""(^|[\r\n{,])\s*["']?(names|nc)["']?\s*:""")

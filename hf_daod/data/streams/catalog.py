@@ -16,10 +16,10 @@ from datasets.utils.metadata import MetadataConfigs
 from fsspec.utils import glob_translate
 from huggingface_hub import DatasetCard
 
+from hf_daod.core.errors import UserError
 from hf_daod.data.options import DataOptions
 from hf_daod.data.splits import Purpose, choose_splits, split_of_folders
 from hf_daod.data.streams.stores import Store
-from hf_daod.errors import UserError
 
 logger = logging.getLogger(__name__)
 

@@ -15,7 +15,7 @@ from huggingface_hub.errors import (
 )
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, httpx, parse_ratelimit_headers
 
-from hf_daod.errors import UserError
+from hf_daod.core.errors import UserError
 
 logger = logging.getLogger(__name__)
 

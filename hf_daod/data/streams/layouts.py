@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 
+from hf_daod.core.errors import UserError
 from hf_daod.data.images import is_image_name
 from hf_daod.data.options import DataOptions
 from hf_daod.data.splits import Purpose
@@ -14,7 +15,6 @@ from hf_daod.data.streams.rows import Layout
 from hf_daod.data.streams.stores import Store
 from hf_daod.data.streams.webdataset import WebDataset
 from hf_daod.data.streams.zips import ZipStore
-from hf_daod.errors import UserError
 
 logger = logging.getLogger(__name__)
 

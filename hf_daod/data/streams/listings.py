@@ -11,6 +11,7 @@ from typing import Any
 
 import msgspec
 
+from hf_daod.core.errors import UserError
 from hf_daod.data.options import DataOptions
 from hf_daod.data.selection import fog_mask
 from hf_daod.data.splits import Purpose, split_role
@@ -19,7 +20,6 @@ from hf_daod.data.streams.objects import read_objects
 from hf_daod.data.streams.paths import FIFTYONE_INDEX, is_label_file
 from hf_daod.data.streams.rows import Key, Layout, Place, Row, own_id, stated_size
 from hf_daod.data.streams.stores import Store
-from hf_daod.errors import UserError
 
 logger = logging.getLogger(__name__)
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from hf_daod.core.errors import UserError
 from hf_daod.data.options import DataOptions
-from hf_daod.errors import UserError
 
 CROWD, AREA = "iscrowd", "area"
 

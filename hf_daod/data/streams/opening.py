@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
+from hf_daod.core.records import Dataset
 from hf_daod.data.images import is_image_name
 from hf_daod.data.options import DataOptions
-from hf_daod.data.records import Dataset
 from hf_daod.data.splits import Purpose
 from hf_daod.data.streams.paths import FIFTYONE_INDEX, MOST_PREVIEWS, container_format, is_label_file, walk
 

@@ -13,11 +13,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from datasets import ClassLabel, Features
 
+from hf_daod.core.errors import UserError
 from hf_daod.data.options import DataOptions
 from hf_daod.data.streams.objects import class_name, read_objects
 from hf_daod.data.streams.rows import BLOCK_BYTES, BLOCK_ROWS, BUFFER_BYTES, LANES, Key, Layout, Place, Row, own_id
 from hf_daod.data.streams.stores import Store
-from hf_daod.errors import UserError
 
 logger = logging.getLogger(__name__)
 

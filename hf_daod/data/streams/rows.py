@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from hf_daod.core.errors import UserError
 from hf_daod.data.filters import parse_filter, same_value
 from hf_daod.data.options import DataOptions
 from hf_daod.data.streams.objects import Objects
 from hf_daod.data.streams.stores import Store
-from hf_daod.errors import UserError
 
 # A block is read and shuffled whole. Cursors count in blocks, so a change to these breaks resuming.
 BLOCK_BYTES = 16 << 20

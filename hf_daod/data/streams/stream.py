@@ -9,15 +9,15 @@ from itertools import islice
 
 import numpy as np
 
+from hf_daod.core.errors import UserError
+from hf_daod.core.records import Cursor, Dataset, Record
 from hf_daod.data.cleaning import clean_annotations, log_problems
 from hf_daod.data.formats import bdd100k
 from hf_daod.data.images import UnreadableImage, image_size
 from hf_daod.data.options import DataOptions
-from hf_daod.data.records import Cursor, Dataset, Record
 from hf_daod.data.streams.objects import infer_box_format, to_corners
 from hf_daod.data.streams.rows import Layout, Row
 from hf_daod.data.streams.shuffling import endless_rows
-from hf_daod.errors import UserError
 
 logger = logging.getLogger(__name__)
 

@@ -8,13 +8,13 @@ from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
 
+from hf_daod.core.errors import UserError
 from hf_daod.data.images import is_image_name
 from hf_daod.data.options import DataOptions
 from hf_daod.data.streams.objects import Objects, read_objects
 from hf_daod.data.streams.paths import is_visible
 from hf_daod.data.streams.rows import BLOCK_BYTES, BLOCK_ROWS, BUFFER_BYTES, Key, Layout, Place, Row, own_id
 from hf_daod.data.streams.stores import Store
-from hf_daod.errors import UserError
 
 _SAMPLES_PEEKED = 20  # to learn whether there are labels
 _MOST_BYTES_SEARCHED = 256 << 20  # for the names of the classes

@@ -6,10 +6,10 @@ import zipfile
 import zlib
 from collections.abc import Sequence
 
+from hf_daod.core.errors import UserError
 from hf_daod.data.images import UnreadableImage, is_image_name
 from hf_daod.data.streams.paths import is_visible
 from hf_daod.data.streams.stores import Store
-from hf_daod.errors import UserError
 
 _HEADER = struct.Struct("<26xHH")  # a member's local header, which ends with the lengths of its name and extra field
 _ENCRYPTED = 1  # a flag bit

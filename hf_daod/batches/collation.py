@@ -1,0 +1,79 @@
+"""Samples to batches, on the device."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from hf_daod.batches.views import Sample
+from hf_daod.core.structures import Images, Size, SourceBatch, TargetBatch, Targets
+from hf_daod.models.preprocessing import Preprocessing
+
+# Resized pixels in a batch for inference. A CPU is fastest while its activations stay in cache.
+_BATCH_PIXELS = {"cpu": 400_000}
+_ACCELERATOR_BATCH_PIXELS = 8_000_000
+
+
+def batches_of_one_size(sizes: Sequence[Size], device: torch.device) -> Iterator[list[int]]:
+    """Indices for inference without padding, which would change the predictions."""
+    by_size = defaultdict(list)
+    for index, size in enumerate(sizes):
+        by_size[size].append(index)
+    for (height, width), indices in by_size.items():
+        count = max(1, _BATCH_PIXELS.get(device.type, _ACCELERATOR_BATCH_PIXELS) // (height * width))
+        yield from (indices[start : start + count] for start in range(0, len(indices), count))
+
+
+def to_unit(pixels: Tensor, device: torch.device) -> Tensor:
+    """uint8 on the host to floats from 0 to 1 on the device."""
+    return pixels.to(device, non_blocking=True).to(torch.float32, memory_format=torch.contiguous_format).div_(255)
+
+
+def normalise(images: Sequence[Tensor], preprocessing: Preprocessing, canvas: Size | None = None) -> Images:
+    """Put images from 0 to 1 on one canvas, by default the smallest that holds them."""
+    sizes = tuple((image.shape[1], image.shape[2]) for image in images)
+    canvas = canvas or (max(h for h, _ in sizes), max(w for _, w in sizes))
+    device = images[0].device
+    statistics = torch.tensor([preprocessing.mean, preprocessing.deviation]).to(device, non_blocking=True)
+    mean, deviation = statistics[..., None, None]
+    pixels = torch.zeros(len(images), *canvas, 3, device=device).permute(0, 3, 1, 2)
+    for slot, image, (height, width) in zip(pixels, images, sizes, strict=True):
+        slot[:, :height, :width] = (image - mean).div_(deviation)
+    return Images(pixels, sizes)
+
+
+def mask_blocks(images: Images, keep: Sequence[Tensor], block: int) -> Images:
+    """Zero each image's square blocks, except where its (rows, columns) grid in `keep` is true."""
+    pixels = images.pixels.clone()
+    for slot, grid, (height, width) in zip(pixels, keep, images.sizes, strict=True):
+        rows, columns = (torch.arange(side, device=slot.device) // block for side in (height, width))
+        slot[:, :height, :width] *= grid.to(slot.device, non_blocking=True)[rows][:, columns]
+    return Images(pixels, images.sizes)
+
+
+def _strong(samples: Sequence[Sample], images: Sequence[Tensor]) -> list[Tensor]:
+    return [s.photometry.apply(image) if s.photometry else image for s, image in zip(samples, images, strict=True)]
+
+
+def _targets(samples: Sequence[Sample]) -> Targets:
+    return Targets.stack([s.boxes for s in samples], [s.labels for s in samples], [s.scores for s in samples])
+
+
+def source_batch(
+    samples: Sequence[Sample], preprocessing: Preprocessing, canvas: Size, device: torch.device
+) -> SourceBatch:
+    images = _strong(samples, [to_unit(sample.pixels, device) for sample in samples])
+    return SourceBatch(normalise(images, preprocessing, canvas), _targets(samples).to(device))
+
+
+def target_batch(
+    samples: Sequence[Sample], preprocessing: Preprocessing, canvas: Size, device: torch.device, block: int | None
+) -> TargetBatch:
+    images = [to_unit(sample.pixels, device) for sample in samples]
+    strong = normalise(_strong(samples, images), preprocessing, canvas)
+    keep = [sample.keep for sample in samples if sample.keep is not None]
+    masked = None if block is None else mask_blocks(strong, keep, block)
+    hints = _targets(samples) if any(len(sample.labels) for sample in samples) else None
+    seeds = tuple(sample.seed for sample in samples)
+    return TargetBatch(normalise(images, preprocessing, canvas), strong, masked, seeds, hints)

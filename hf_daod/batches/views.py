@@ -1,0 +1,102 @@
+"""One image's geometric augmentation, and the draws for the rest. Every choice comes from the sample's own seed."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+from torchvision.transforms.v2 import functional as TF
+
+from hf_daod.batches.augment import Photometry
+from hf_daod.core.boxes import to_centres
+from hf_daod.core.records import Detections, Record
+from hf_daod.core.structures import Size
+from hf_daod.data.images import decode
+from hf_daod.models.preprocessing import Preprocessing, size_rule
+
+# Source-only training's sizes in the papers, in pixels. They scale with `View.largest_side`.
+_PAPER_SIDES = (480, 512, 544, 576, 608, 640, 672)
+_PAPER_SIDES_BEFORE_CROP = (400, 500, 600)
+_PAPER_CROP = (256, 600)
+
+
+@dataclass(frozen=True)
+class View:
+    """What a method wants done to a stream's images, beyond a flip and the model's own resizing."""
+
+    strong: bool = False  # colour jitter, grey and blur
+    largest_side: int | None = None  # crop at random, and resize to a random short side of at most this
+    mask_block: int | None = None  # pixels; adds the masked view
+    mask_ratio: float = 0.5
+
+
+@dataclass(frozen=True)
+class Sample:
+    pixels: Tensor  # (3, height, width) uint8
+    boxes: Tensor  # (n, 4): centre and size, relative
+    labels: Tensor
+    scores: Tensor  # 1 for a true label, and otherwise a hint's
+    photometry: Photometry | None = None
+    keep: Tensor | None = None  # (rows, columns) bool: the blocks that the masked view keeps
+    seed: int = 0
+
+    @property
+    def size(self) -> Size:
+        return _size(self.pixels)
+
+
+def _size(pixels: Tensor) -> Size:
+    return pixels.shape[1], pixels.shape[2]
+
+
+def read_pixels(record: Record) -> Tensor:
+    """(3, height, width) uint8, with the channels last in memory, where resizing is fastest."""
+    return torch.from_numpy(np.array(decode(record))).permute(2, 0, 1)
+
+
+def resize(pixels: Tensor, preprocessing: Preprocessing) -> Tensor:
+    return TF.resize(pixels, list(preprocessing.resized(_size(pixels))), antialias=True)
+
+
+def _crop(pixels: Tensor, corners: Tensor, scale: float, rng: np.random.Generator) -> tuple[Tensor, Tensor]:
+    """`corners` are relative to the image before, and to the crop after."""
+    side = max(1, round(rng.choice(_PAPER_SIDES_BEFORE_CROP) * scale))
+    pixels = resize(pixels, Preprocessing(size_rule(side, 20 * side)))  # the limit only stops slivers from exploding
+    low, high = (max(1, round(limit * scale)) for limit in _PAPER_CROP)
+    full = np.array(_size(pixels))
+    height, width = rng.integers(np.minimum(low, full), np.minimum(high, full), endpoint=True)
+    top, left = rng.integers(0, full - (height, width), endpoint=True)
+    moved = corners * torch.tensor([full[1], full[0]] * 2) - torch.tensor([left, top] * 2)
+    return pixels[:, top : top + height, left : left + width], (moved / torch.tensor([width, height] * 2)).clamp(0, 1)
+
+
+def _objects(record: Record, size: Size) -> Detections:
+    """A source image's labels without its crowds, or a target image's hints. Boxes are relative."""
+    if (labelled := record.annotations) is not None:
+        single = ~labelled.crowd
+        return Detections(labelled.boxes[single] / (size[::-1] * 2), labelled.labels[single], np.ones(single.sum()))
+    return record.hints or Detections(np.zeros((0, 4)), np.zeros(0, np.int64), np.zeros(0))
+
+
+def make_sample(record: Record, view: View, preprocessing: Preprocessing, seed: int) -> Sample:
+    rng = np.random.default_rng(seed)
+    pixels = read_pixels(record)
+    objects = _objects(record, _size(pixels))
+    corners = torch.from_numpy(objects.boxes).float().clamp(0, 1)
+    if view.largest_side is not None:
+        scale = view.largest_side / _PAPER_SIDES[-1]
+        if rng.random() < 0.5:
+            pixels, corners = _crop(pixels, corners, scale, rng)
+        side = max(1, round(rng.choice(_PAPER_SIDES) * scale))
+        preprocessing = Preprocessing(size_rule(side, max(side, preprocessing.long_side)))
+    pixels, boxes = resize(pixels, preprocessing), to_centres(corners)
+    if rng.random() < 0.5:
+        pixels, boxes[:, 0] = pixels.flip(2), 1 - boxes[:, 0]
+    keep = None
+    if view.mask_block is not None:
+        blocks = [-(-side // view.mask_block) for side in _size(pixels)]
+        keep = torch.from_numpy(rng.random(blocks) >= view.mask_ratio)
+    photometry = Photometry.draw(rng) if view.strong else None
+    left = (boxes[:, 2:] > 0).all(1)
+    labels, scores = torch.from_numpy(objects.labels)[left], torch.from_numpy(objects.scores).float()[left]
+    return Sample(pixels, boxes[left], labels, scores, photometry, keep, int(rng.integers(2**62)))

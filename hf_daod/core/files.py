@@ -1,0 +1,74 @@
+"""Writes that leave the old version or the new one, never a part of either."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from safetensors import SafetensorError
+
+from hf_daod.core.errors import UserError
+
+
+def _flush(path: Path) -> None:
+    with path.open("rb+") as file:
+        os.fsync(file.fileno())
+
+
+def _flush_names(folder: Path) -> None:
+    """A rename must reach the disk before what it replaces is deleted. Not every system can flush a folder."""
+    with suppress(OSError):
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def _scratch_name(name: str) -> str:
+    return f".{name}.partial"
+
+
+def remove_drafts(folder: Path) -> None:
+    """Remove what killed writers left in a folder that nobody else writes to."""
+    for scratch in folder.glob(_scratch_name("*")):
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+@contextmanager
+def atomic(path: Path) -> Iterator[Path]:
+    """Yield a place at which to write a file or a folder; it becomes `path` once it is whole and on the disk."""
+    scratch = path.with_name(_scratch_name(path.name))
+    try:
+        _remove(scratch)
+        scratch.mkdir(parents=True)  # a folder, so that a library's own temporary files go with it
+        draft = scratch / "new"
+        yield draft
+        for file in filter(Path.is_file, scratch.rglob("*")):
+            with suppress(OSError):  # safetensors' files are private whatever the umask, which the folder has obeyed
+                file.chmod(scratch.stat().st_mode & 0o666)
+            _flush(file)
+        if path.is_dir():  # a folder can't be renamed over another
+            path.rename(scratch / "old")
+        draft.replace(path)
+        _flush_names(path.parent)
+    except (OSError, SafetensorError) as error:
+        raise UserError(
+            f"Could not write {path}: {error}. Nothing that was saved before is lost. "
+            "Free some space or fix the folder's permissions, then run the same command again."
+        ) from error
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    with atomic(path) as draft:
+        draft.write_text(text, encoding="utf-8")

@@ -1,0 +1,74 @@
+"""What every reader yields. Boxes here are corners in pixels of the image as a viewer shows it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from types import MappingProxyType
+from typing import Any
+
+import numpy as np
+
+Cursor = Any  # A place in an endless stream, made of plain JSON values.
+CONFIDENT = 0.3  # the score from which a detection is shown. Focal loss leaves many right ones below the usual 0.5.
+EVERY_CLASS = -1  # The label of a crowd region that holds for all classes, as KITTI's DontCare does.
+
+
+@dataclass(frozen=True)
+class Annotations:
+    """The objects of one image."""
+
+    boxes: np.ndarray  # (n, 4) float64: x1, y1, x2, y2; width is x2 - x1
+    labels: np.ndarray  # (n,) int64, into the dataset's classes; a crowd region may have EVERY_CLASS
+    crowd: np.ndarray  # (n,) bool: never trained on, and a region to ignore in scoring
+    difficult: np.ndarray  # (n,) bool: trained on, and neither a hit nor a miss in scoring
+    areas: np.ndarray  # (n,) float64, square pixels: the file's own where it has one
+
+
+@dataclass(frozen=True)
+class Detections:
+    """What a detector found in one image."""
+
+    boxes: np.ndarray  # (n, 4): x1, y1, x2, y2
+    labels: np.ndarray  # (n,) int64
+    scores: np.ndarray  # (n,) from 0 to 1
+
+
+@dataclass(frozen=True)
+class Record:
+    """One image, not yet decoded."""
+
+    name: str  # path inside the dataset, with forward slashes
+    id: int | str  # the annotation file's own id, or else the position from 1
+    image: Path | bytes | Callable[[], bytes]  # a file, its content, or a function that fetches the content
+    annotations: Annotations | None  # None when the data has no labels or was opened without them
+    hints: Detections | None = None  # another model's detections on a target image, with boxes relative to it
+
+
+class Dataset(ABC):
+    """One split of a dataset, on disk or streamed."""
+
+    name: str  # safe to publish: a Hub id or a folder's last part, never a path
+    format: str
+    classes: tuple[str, ...]  # empty without labels
+    category_ids: tuple[int | str, ...]  # the file's own id of each class, or else its position from 1
+    size: int | None  # images; None for a stream of unknown length
+    splits: Mapping[str, int | None] = MappingProxyType({})  # images of each split that was read, where it has splits
+    problems: Mapping[str, int] = MappingProxyType({})  # how often each flaw was met; a stream counts as it is read
+
+    def missing_images(self) -> list[Path]:
+        """The image files that the data lists and that don't exist. A stream can't tell beforehand."""
+        return []
+
+    @abstractmethod
+    def __iter__(self) -> Iterator[Record]:
+        """Every image once, always in the same order."""
+
+    @abstractmethod
+    def endless(
+        self, seed: int, cursor: Cursor = None, shard: tuple[int, int] = (0, 1)
+    ) -> Iterator[tuple[Record, Cursor]]:
+        """Shuffled passes without end, each record with the cursor that resumes just after it.
+
+        The order depends on `seed` and `shard` alone. With `shard=(i, n)`, the n streams cover a pass without overlap.
+        """

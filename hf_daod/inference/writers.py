@@ -1,0 +1,88 @@
+"""COCO files and pictures, written an image at a time."""
+
+import json
+import re
+import shutil
+import tempfile
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path, PurePosixPath
+from typing import IO, Any
+
+import numpy as np
+
+from hf_daod.core.drawing import draw
+from hf_daod.core.records import Detections, Record
+from hf_daod.data.images import decode
+from hf_daod.inference.folder import ANNOTATIONS, DETECTIONS, PICTURES
+from hf_daod.inference.objects import Prediction, confident
+from hf_daod.inference.predictor import Result
+
+_LONGEST_STEM = 80
+
+
+class _JsonList:
+    """The items of a list, without its brackets."""
+
+    def __init__(self, file: IO[str]) -> None:
+        self.file, self.length = file, 0
+
+    def append(self, item: dict[str, Any]) -> None:
+        self.file.write((",\n" if self.length else "\n") + json.dumps(item))
+        self.length += 1
+
+
+def _coco_rows(record: Record, found: Detections | Prediction, category_ids: Sequence[int | str]) -> list[dict]:
+    """Unrounded, so that scoring the file gives the same numbers as scoring the model."""
+    boxes = found.boxes.astype(np.float64)
+    boxes[:, 2:] -= boxes[:, :2]
+    return [
+        {"image_id": record.id, "category_id": category_ids[label], "bbox": box, "score": score}
+        for box, label, score in zip(boxes.tolist(), found.labels.tolist(), found.scores.tolist(), strict=True)
+    ]
+
+
+def _picture_name(position: int, name: str) -> str:
+    """Names come from label files and streams. The position keeps them apart, and no separator survives."""
+    stem = re.sub(r"[^\w-]+", "_", PurePosixPath(name).stem, flags=re.ASCII)
+    return f"{position:06d}_{stem[-_LONGEST_STEM:]}.jpg"
+
+
+def write_results(
+    results: Iterable[Result],
+    paths: Mapping[str, Path],
+    classes: Sequence[str],
+    category_ids: Sequence[int | str],
+    threshold: float,
+) -> tuple[int, int]:
+    """Gives the numbers of images and of objects above the threshold. Pictures are drawn if `paths` names them."""
+    info = {"description": f"Model-labelled by hf_daod: boxes that score above {threshold}. No person checked them."}
+    categories = [
+        {"id": id_, "name": name, "supercategory": ""} for id_, name in zip(category_ids, classes, strict=True)
+    ]
+    if PICTURES in paths:
+        paths[PICTURES].mkdir()
+    with (
+        paths[DETECTIONS].open("w") as results_file,
+        paths[ANNOTATIONS].open("w") as dataset_file,
+        tempfile.TemporaryFile("w+", dir=paths[ANNOTATIONS].parent) as waiting,  # objects follow the last image
+    ):
+        results_file.write("[")
+        dataset_file.write(f'{{"info": {json.dumps(info)}, "licenses": [], "images": [')
+        detections, images, objects = _JsonList(results_file), _JsonList(dataset_file), _JsonList(waiting)
+        for result in results:
+            record, kept = result.record, confident(result, classes, threshold)
+            images.append({"id": record.id, "file_name": record.name, "width": kept.width, "height": kept.height})
+            for row in _coco_rows(record, result.detections, category_ids):
+                detections.append(row)
+            for row in _coco_rows(record, kept, category_ids):
+                area = row["bbox"][2] * row["bbox"][3]
+                objects.append({"id": objects.length + 1, **row, "area": area, "iscrowd": 0, "segmentation": []})
+            if PICTURES in paths:
+                picture = draw(decode(record), kept.boxes, kept.labels, classes, kept.scores)
+                picture.save(paths[PICTURES] / _picture_name(images.length, record.name), quality=90)
+        results_file.write("\n]\n")
+        dataset_file.write(f'\n], "categories": {json.dumps(categories)}, "annotations": [')
+        waiting.seek(0)
+        shutil.copyfileobj(waiting, dataset_file)
+        dataset_file.write("\n]}\n")
+    return images.length, objects.length

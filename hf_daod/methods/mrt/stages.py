@@ -1,0 +1,147 @@
+"""Masked Retraining Teacher-student (Zhao et al., ICCV 2023): its second and third stages."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from hf_daod.batches.views import View
+from hf_daod.core.errors import require
+from hf_daod.core.structures import Batch, Images, SourceBatch, TargetBatch, Targets
+from hf_daod.method import Method, Step
+from hf_daod.methods.mean_teacher import MeanTeacher, RetrainingConfig, TeacherConfig
+from hf_daod.methods.mrt.discriminators import SOURCE, TARGET, DiscriminatorConfig, Discriminators
+from hf_daod.methods.mrt.mae_decoder import MaeDecoder, draw_visible
+from hf_daod.methods.mrt.thresholds import DynamicThresholds, ThresholdConfig, matched_confidence
+from hf_daod.models.detector import Detector, Features
+from hf_daod.models.losses import detection_loss
+from hf_daod.recipe.config import Scale
+
+_LAST_STRIDE = 32
+
+
+@dataclass(frozen=True)
+class MaeConfig:
+    """The masked autoencoder on target images."""
+
+    enabled: bool = True
+    """Use it in teaching. Its own stage is left out with --stages."""
+    mask_ratio: float = 0.8
+    """The share of tokens that are masked."""
+    until: float = 0.125
+    """The share of teaching after which it is dropped; 1 keeps it to the end."""
+    steps: int | None = None
+    """The steps of teaching after which it is dropped, in place of the share."""
+    grid: tuple[int, int] | None = None
+    """Rows and columns of its queries. By default those of the backbone's last map on the usual image."""
+
+    def __post_init__(self) -> None:
+        require(0 <= self.mask_ratio <= 1, "mae.mask_ratio", "from 0 to 1")
+        require(0 <= self.until <= 1, "mae.until", "from 0 to 1")
+        require(self.grid is None or min(self.grid) > 0, "mae.grid", "positive")
+
+    def resolved(self, scale: Scale) -> "MaeConfig":
+        rows, columns = (-(-side // _LAST_STRIDE) for side in scale.image)
+        steps = round(self.until * scale.steps) if self.steps is None else self.steps
+        return replace(self, steps=steps, grid=self.grid or (rows, columns))
+
+
+@dataclass(frozen=True)
+class TargetLesson:
+    batch: TargetBatch
+    labels: Targets
+
+
+def _count(batch: Batch, step: Step) -> tuple[SourceBatch, TargetBatch]:
+    assert batch.source is not None and batch.target is not None
+    step.count("source_boxes", batch.source.targets.total)
+    step.count("source_area", sum(height * width for height, width in batch.source.images.sizes))
+    step.count("target_area", sum(height * width for height, width in batch.target.strong.sizes))
+    return batch.source, batch.target
+
+
+def _shares(images: Images, whole_area: float) -> Tensor:
+    """Weights that turn each image's mean over its cells into one mean over the whole batch's."""
+    shares = torch.tensor([height * width / whole_area for height, width in images.sizes])
+    return shares.to(images.pixels.device, non_blocking=True)
+
+
+class MaeBranch(MaeDecoder):
+    def __init__(self, detector: Detector, config: MaeConfig) -> None:
+        assert config.grid is not None, "resolve the config first"
+        super().__init__(detector, config.grid)
+        self.config = config
+
+    def loss(self, student: Detector, features: Features, batch: TargetBatch, step: Step) -> Tensor:
+        visible = draw_visible(batch.seeds, features.tokens.shape[1], self.config.mask_ratio)
+        errors = self(student, features, student.encode(features, visible), visible)
+        return (errors * _shares(batch.strong, step["target_area"])).sum()
+
+
+class CrossDomainMae(Method):
+    """Detection on source images, and reconstruction on target images."""
+
+    def __init__(self, student: Detector, mae: MaeConfig) -> None:
+        super().__init__(student)
+        self.views = {"source": View(strong=True), "target": View(strong=True)}
+        self.mae = MaeBranch(student, mae)
+
+    def lessons(self, batch: Batch, step: Step) -> tuple[SourceBatch, TargetBatch]:
+        return _count(batch, step)
+
+    def forward(self, lesson: SourceBatch | TargetBatch, step: Step) -> dict[str, Tensor]:
+        if isinstance(lesson, TargetBatch):
+            return {"mae": self.mae.loss(self.student, self.student.extract(lesson.strong), lesson, step)}
+        return detection_loss(self.student.predict(lesson.images), lesson.targets, step["source_boxes"]).named("source")
+
+
+class Mrt(MeanTeacher):
+    """Teaching: a mean teacher with source images, discriminators, the MAE branch and selective retraining."""
+
+    def __init__(
+        self,
+        student: Detector,
+        teacher: TeacherConfig,
+        retraining: RetrainingConfig,
+        thresholds: ThresholdConfig,
+        discriminators: DiscriminatorConfig,
+        mae: MaeConfig,
+    ) -> None:
+        super().__init__(student, teacher, retraining)
+        self.views = {"source": View(strong=True), "target": View(strong=True)}
+        self.thresholds = DynamicThresholds(len(student.classes), teacher.threshold, thresholds)
+        self.discriminators = Discriminators(student, discriminators)
+        self.mae, self.mae_steps = MaeBranch(student, mae) if mae.enabled else None, mae.steps or 0
+
+    def lessons(self, batch: Batch, step: Step) -> tuple[SourceBatch, TargetLesson]:
+        source, target = _count(batch, step)
+        return source, TargetLesson(target, self.label(target, step, thresholds=self.thresholds.values))
+
+    def _learn_source(self, source: SourceBatch, step: Step) -> dict[str, Tensor]:
+        output = self.student(source.images)
+        loss = detection_loss(output.predictions, source.targets, step["source_boxes"])
+        step.count("confidence", matched_confidence(output.predictions, loss.matches))
+        domain = self.discriminators(output, SOURCE, _shares(source.images, step["source_area"]), step.images)
+        return loss.named("source") | {f"source_{name}": value for name, value in domain.items()}
+
+    def _learn_target(self, lesson: TargetLesson, step: Step) -> dict[str, Tensor]:
+        output = self.student(lesson.batch.strong)
+        loss = detection_loss(output.predictions, lesson.labels, step["teacher_boxes"], self.teaching.class_only)
+        domain = self.discriminators(output, TARGET, _shares(lesson.batch.strong, step["target_area"]), step.images)
+        losses = loss.named("target") | {f"target_{name}": value for name, value in domain.items()}
+        if self.mae is not None and step.index < self.mae_steps:
+            losses["mae"] = self.mae.loss(self.student, output.features, lesson.batch, step)
+        return losses
+
+    def forward(self, lesson: SourceBatch | TargetLesson, step: Step) -> dict[str, Tensor]:
+        return self._learn_source(lesson, step) if isinstance(lesson, SourceBatch) else self._learn_target(lesson, step)
+
+    def after_step(self, step: Step) -> None:
+        super().after_step(step)
+        self.thresholds.observe(step.vector("confidence"))
+        updating = self.thresholds.config.dynamic and step.ends_period(self.thresholds.config.every)
+        if updating:
+            self.thresholds.update()
+        if updating or step.index == 0:
+            values = zip(self.student.classes, self.thresholds.values.tolist(), strict=True)
+            step.logs |= {f"threshold/{name}": value for name, value in values}

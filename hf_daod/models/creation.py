@@ -1,0 +1,159 @@
+"""New detectors and new class heads, initialised as in the original Deformable DETR."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import timm
+import torch
+from timm.layers import BatchNormAct2d
+from torch import nn
+from transformers import DeformableDetrConfig, DeformableDetrForObjectDetection
+
+from hf_daod.core.errors import UserError, require
+
+PAPER_BACKBONE = "resnet50.tv_in1k"
+_STRIDES = (8, 16, 32)
+_CLASS_PRIOR = -math.log(99)  # a probability of 0.01
+
+
+@dataclass(frozen=True)
+class DetectorConfig:
+    """The size of a new detector. The defaults are the papers'."""
+
+    pretrained: bool = True
+    """Start the backbone from its ImageNet weights. Without them all of it trains, with live batch norm."""
+    width: int = 256
+    """Channels of the transformer: a multiple of 32 and of the heads."""
+    feedforward: int = 1024
+    """Hidden channels of the feed-forward networks."""
+    heads: int = 8
+    """Attention heads."""
+    encoder_layers: int = 6
+    """Encoder layers."""
+    decoder_layers: int = 6
+    """Decoder layers, at least two."""
+    queries: int = 300
+    """The most objects that one image can give."""
+
+    def __post_init__(self) -> None:
+        for name in ("width", "feedforward", "heads", "encoder_layers", "queries"):
+            require(getattr(self, name) > 0, f"detector.{name}", "positive")
+        require(self.decoder_layers >= 2, "detector.decoder_layers", "2 or more")  # transformers can't build one
+        require(self.width % 32 == 0 == self.width % self.heads, "detector.width", "a multiple of 32 and of the heads")
+
+
+def _timm_backbone(name: str, pretrained: bool) -> tuple[Any, list[int]]:
+    try:
+        strides = timm.create_model(name, features_only=True).feature_info.reduction()
+        indices = [strides.index(stride) for stride in _STRIDES]
+        network = timm.create_model(
+            name, pretrained=pretrained, features_only=True, out_indices=indices, zero_init_last=False
+        )
+    except OSError as error:
+        raise UserError(
+            f"Could not fetch the ImageNet weights of --backbone {name}: {error}\n"
+            "Check the connection, or train from scratch with --detector.pretrained false."
+        ) from error
+    except (RuntimeError, ValueError, TypeError) as error:
+        raise UserError(
+            f"--backbone {name} is not a timm ResNet with maps at strides 8, 16 and 32 ({error}). Try {PAPER_BACKBONE}."
+        ) from error
+    if any(isinstance(module, BatchNormAct2d) for module in network.modules()):
+        raise UserError(
+            f"--backbone {name} keeps its activations inside its batch norms, and transformers drops them when it "
+            f"freezes the norms. Take a ResNet, such as {PAPER_BACKBONE}."
+        )
+    return network, indices
+
+
+def _label_fields(classes: Sequence[str]) -> dict[str, Any]:
+    return {"id2label": dict(enumerate(classes)), "label2id": {name: i for i, name in enumerate(classes)}}
+
+
+def _class_head(width: int, classes: int) -> nn.Linear:
+    head = nn.Linear(width, classes)
+    nn.init.constant_(head.bias, _CLASS_PRIOR)
+    return head
+
+
+@torch.no_grad()
+def initialise_layers(layers: nn.Module) -> None:
+    """Xavier-uniform matrices, except that sampling starts on a fixed grid with equal weights."""
+    for module in layers.modules():
+        if isinstance(module, nn.Linear):
+            module.reset_parameters()
+            nn.init.xavier_uniform_(module.weight)
+    attention: Any
+    for attention in layers.modules():
+        if hasattr(attention, "o_proj"):
+            # The original draws query, key and value as one matrix of three times the height.
+            for projection in (attention.q_proj, attention.k_proj, attention.v_proj):
+                nn.init.xavier_uniform_(projection.weight, gain=math.sqrt(0.5))
+            for projection in attention.children():
+                projection.bias.zero_()
+        elif hasattr(attention, "sampling_offsets"):
+            for projection in (attention.value_proj, attention.output_proj, attention.attention_weights):
+                projection.bias.zero_()
+            attention.attention_weights.weight.zero_()
+            attention.sampling_offsets.weight.zero_()
+            angles = torch.arange(attention.n_heads) * (2 * math.pi / attention.n_heads)
+            directions = torch.stack([angles.cos(), angles.sin()], -1)
+            directions /= directions.abs().amax(-1, keepdim=True)
+            grid = directions[:, None, None] * torch.arange(1, attention.n_points + 1)[:, None]
+            attention.sampling_offsets.bias.copy_(grid.expand(-1, attention.n_levels, -1, -1).flatten())
+
+
+@torch.no_grad()
+def new_model(backbone: str, config: DetectorConfig, classes: Sequence[str]) -> Any:
+    """A stock model, drawn from torch's global generator."""
+    network, indices = _timm_backbone(backbone, config.pretrained)
+    stock = DeformableDetrForObjectDetection(
+        DeformableDetrConfig(
+            backbone_config={"model_type": "timm_backbone", "backbone": backbone, "out_indices": indices},
+            d_model=config.width,
+            num_queries=config.queries,
+            encoder_layers=config.encoder_layers,
+            decoder_layers=config.decoder_layers,
+            encoder_ffn_dim=config.feedforward,
+            decoder_ffn_dim=config.feedforward,
+            encoder_attention_heads=config.heads,
+            decoder_attention_heads=config.heads,
+            **_label_fields(classes),
+        )
+    )
+    model = stock.model
+    model.backbone.model.load_state_dict(network.state_dict())
+    initialise_layers(model.encoder)
+    initialise_layers(model.decoder)
+    for layer in (model.reference_points, *(projection[0] for projection in model.input_proj)):
+        nn.init.xavier_uniform_(layer.weight)
+        layer.bias.zero_()
+    model.query_position_embeddings.weight.normal_()
+    model.level_embed.normal_()
+    stock.class_embed[0].load_state_dict(_class_head(config.width, len(classes)).state_dict())
+    *hidden, last = stock.bbox_embed[0].layers
+    for layer in hidden:
+        layer.reset_parameters()
+    last.weight.zero_()
+    last.bias.copy_(torch.tensor([0.0, 0.0, -2.0, -2.0]))
+    return stock
+
+
+@torch.no_grad()
+def replace_classes(stock: Any, classes: Sequence[str], old_rows: Sequence[int | None]) -> None:
+    """Give a model other classes. Class i keeps the weights of row `old_rows[i]`, or with None starts at the prior."""
+    heads = [*stock.class_embed, *(stock.model.decoder.class_embed or [])]
+    # A two-stage detector ranks its proposals by row 0 of its last head, whatever the classes.
+    proposal_weight = stock.class_embed[-1].weight if stock.config.two_stage else None
+    replacements: dict[nn.Parameter, nn.Linear] = {}  # heads that shared their weights go on sharing them
+    for head in heads:
+        if head.weight not in replacements:
+            fresh = replacements[head.weight] = _class_head(head.in_features, len(classes))
+            for row, old in enumerate([0] if head.weight is proposal_weight else old_rows):
+                if old is not None:
+                    fresh.weight[row], fresh.bias[row] = head.weight[old], head.bias[old]
+        fresh = replacements[head.weight]
+        head.weight, head.bias, head.out_features = fresh.weight, fresh.bias, len(classes)
+    stock.config.update(_label_fields(classes))

@@ -1,0 +1,45 @@
+"""How a model wants its images: the settings of its processor."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from transformers.image_transforms import get_size_with_aspect_ratio
+
+from hf_daod.core.structures import Size
+
+PAPER_SIZE = {"shortest_edge": 800, "longest_edge": 1333}
+
+
+def size_rule(short_side: int, long_side: int | None = None) -> dict[str, int]:
+    """The processor's `size` for a short side. The long side's limit defaults to the papers' proportion."""
+    scaled = short_side * PAPER_SIZE["longest_edge"] // PAPER_SIZE["shortest_edge"]
+    return {"shortest_edge": short_side, "longest_edge": long_side or scaled}
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    size: Mapping[str, int] = field(
+        default_factory=lambda: PAPER_SIZE
+    )  # a processor's `size`, in any of its three forms
+    mean: tuple[float, ...] = (0.485, 0.456, 0.406)  # of pixels from 0 to 1
+    deviation: tuple[float, ...] = (0.229, 0.224, 0.225)
+
+    @property
+    def short_side(self) -> int:
+        return min(self.size.values())
+
+    @property
+    def long_side(self) -> int:
+        return max(self.size.values())
+
+    def resized(self, size: Size) -> Size:
+        """The size that the stock processor gives an image, to the pixel."""
+        rule = self.size
+        if "height" in rule:
+            return rule["height"], rule["width"]
+        if "max_height" in rule:
+            scale = min(rule["max_height"] / size[0], rule["max_width"] / size[1])
+            height, width = int(size[0] * scale), int(size[1] * scale)
+        else:
+            height, width = get_size_with_aspect_ratio(size, rule["shortest_edge"], rule["longest_edge"])
+        return max(height, 1), max(width, 1)

@@ -1,0 +1,61 @@
+"""Settings of the process that detectors run in."""
+
+import ctypes
+import logging
+import os
+import platform
+import sys
+
+import psutil
+import torch
+from transformers.utils import logging as transformers_logging
+
+from hf_daod.core.errors import UserError
+from hf_daod_kernels import Backend, KernelError, resolve_backend
+
+logger = logging.getLogger(__name__)
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from glibc's malloc.h
+
+
+def keep_freed_memory() -> None:
+    """glibc maps each large tensor afresh and unmaps it when it is freed, so every pass would fault in every page."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_MAX, 0)
+        libc.mallopt(_M_TRIM_THRESHOLD, -1)
+
+
+def _use_all_cores() -> None:
+    """`accelerate launch` gives each process one thread unless it is told otherwise. That suits only a GPU."""
+    if os.environ.get("OMP_NUM_THREADS") != "1" or "ACCELERATE_MIXED_PRECISION" not in os.environ:
+        return
+    try:
+        launcher = psutil.Process(os.getppid())
+        chosen = "OMP_NUM_THREADS" in launcher.environ() or "threads" in " ".join(launcher.cmdline())
+    except psutil.Error:
+        return
+    if not chosen:
+        cores = psutil.cpu_count(logical=False) or 1
+        if sys.platform == "linux":
+            cores = min(cores, len(os.sched_getaffinity(0)))
+        torch.set_num_threads(max(1, cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1))))
+
+
+def default_device() -> torch.device:
+    return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+
+
+def prepare(device: torch.device, attention: Backend = "auto") -> str:
+    """Ready the process, and give the name of the attention backend, which has passed its check."""
+    transformers_logging.disable_progress_bar()
+    if device.type == "cpu":
+        keep_freed_memory()
+        _use_all_cores()
+    try:
+        backend = resolve_backend(attention, device)
+    except KernelError as error:
+        raise UserError(f"--attention {attention}: {error}") from error
+    threads = f" with {torch.get_num_threads()} threads" if device.type == "cpu" else ""
+    logger.info("Running on %s%s. Attention backend: %s.", device.type, threads, backend)
+    return backend

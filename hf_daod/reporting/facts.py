@@ -1,0 +1,69 @@
+"""What the model card and the report both say about a run, from its summary alone. All of it is plain text."""
+
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from hf_daod.core.records import CONFIDENT as CONFIDENT
+
+_METHODS = {
+    "source_only": "supervised training",
+    "mean_teacher": "a mean teacher",
+    "dru": "Dynamic Retraining-Updating (DRU)",
+    "mrt": "Masked Retraining Teacher-student (MRT)",
+}
+_BASES = {"backbone": "a new detector on the backbone {}", "folder": "a local model, in the folder “{}”", "hub": "{}"}
+_ROLES = {"source": "Source data", "target": "Target data, labels unused", "val": "Validation data"}
+
+
+def is_adapted(summary: Mapping[str, Any]) -> bool:
+    return "target" in summary["data"] and not (summary.get("selection") or {}).get("is_source")
+
+
+def headline(summary: Mapping[str, Any]) -> str:
+    data, method = summary["data"], _METHODS.get(summary["recipe"], summary["recipe"])
+    if "target" not in data:
+        return f"Deformable DETR trained on {data['source']['name']} by {method}"
+    if is_adapted(summary):
+        return f"Deformable DETR adapted to {data['target']['name']} by {method}"
+    return f"Deformable DETR left unadapted after {method} on {data['target']['name']}"
+
+
+def overview(summary: Mapping[str, Any]) -> dict[str, str]:
+    base, setup = summary["base_model"], summary["setup"]
+    rows = {"Recipe": summary["recipe"], "Started from": _BASES[base["kind"]].format(base["name"])}
+    for role, data in summary["data"].items():
+        size = "streamed" if data["images"] is None else f"{data['images']:,} images"
+        rows[_ROLES[role]] = f"{data['name']} ({data['format']}, {size})"
+    rows["Classes"] = ", ".join(summary["classes"])
+    rows["Steps"] = ", ".join(f"{stage['steps']:,} of {stage['name']}" for stage in summary["stages"])
+    for title, key in (("Steps skipped as not finite", "skipped_steps"), ("Unreadable images", "unreadable_images")):
+        if summary[key]:
+            rows[title] = f"{summary[key]:,}"
+    rows["Ran on"] = f"{setup['processes']} × {setup['device']}, {setup['precision']}, {setup['attention']} attention"
+    rows["Versions"] = ", ".join(f"{package} {version}" for package, version in summary["versions"].items())
+    return rows
+
+
+def by_flag(options: Mapping[str, Any]) -> dict[str, Any]:
+    """A recipe's options with their groups spelled out, as in `teacher.alpha`."""
+    flags: dict[str, Any] = {}
+    for name, value in options.items():
+        is_group = isinstance(value, dict) and name != "class_map"
+        flags |= {f"{name}.{key}": each for key, each in value.items()} if is_group else {name: value}
+    return flags
+
+
+def settings(options: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    """Each option that is set, by its flag."""
+    for flag, value in by_flag(options).items():
+        if value not in (None, {}):
+            yield flag, value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def score_columns(summary: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+    """The scores before, after each stage between, and after. Empty without validation labels."""
+    scores, earlier = summary["scores"], summary["stages"][:-1]
+    between = earlier[1:] if summary["base_model"]["kind"] == "backbone" else earlier  # the first is then "before"
+    columns = {"before": scores["before"], **{f"after {s['name']}": s["scores"] for s in between}}
+    return {title: column for title, column in (columns | {"after": scores["after"]}).items() if column}
