@@ -1,7 +1,6 @@
 """Samples to batches, on the device."""
 
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -9,20 +8,6 @@ from torch import Tensor
 from hf_daod.batches.views import Sample
 from hf_daod.core.structures import Images, Size, SourceBatch, TargetBatch, Targets
 from hf_daod.models.preprocessing import Preprocessing
-
-# Resized pixels in a batch for inference. A CPU is fastest while its activations stay in cache.
-_BATCH_PIXELS = {"cpu": 400_000}
-_ACCELERATOR_BATCH_PIXELS = 8_000_000
-
-
-def batches_of_one_size(sizes: Sequence[Size], device: torch.device) -> Iterator[list[int]]:
-    """Indices for inference without padding, which would change the predictions."""
-    by_size = defaultdict(list)
-    for index, size in enumerate(sizes):
-        by_size[size].append(index)
-    for (height, width), indices in by_size.items():
-        count = max(1, _BATCH_PIXELS.get(device.type, _ACCELERATOR_BATCH_PIXELS) // (height * width))
-        yield from (indices[start : start + count] for start in range(0, len(indices), count))
 
 
 def to_unit(pixels: Tensor, device: torch.device) -> Tensor:

@@ -1,13 +1,14 @@
 """What every reader yields. Boxes here are corners in pixels of the image as a viewer shows it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 Cursor = Any  # A place in an endless stream, made of plain JSON values.
 CONFIDENT = 0.3  # the score from which a detection is shown. Focal loss leaves many right ones below the usual 0.5.
@@ -27,11 +28,34 @@ class Annotations:
 
 @dataclass(frozen=True)
 class Detections:
-    """What a detector found in one image."""
+    """What a detector found in one image. Boxes are in pixels, or relative to the image where a function says so."""
 
     boxes: np.ndarray  # (n, 4): x1, y1, x2, y2
     labels: np.ndarray  # (n,) int64
     scores: np.ndarray  # (n,) from 0 to 1
+
+    @classmethod
+    def from_rows(cls, rows: ArrayLike) -> "Detections":
+        """From rows of x1, y1, x2, y2, label and score."""
+        table = np.asarray(rows, np.float32).reshape(-1, 6)
+        return cls(table[:, :4], table[:, 4].astype(np.int64), table[:, 5])
+
+    @classmethod
+    def joined(cls, parts: Sequence["Detections"]) -> "Detections":
+        return cls(*(np.concatenate([getattr(part, name) for part in parts]) for name in ("boxes", "labels", "scores")))
+
+    def rows(self) -> np.ndarray:
+        return np.column_stack([self.boxes, self.labels, self.scores]).astype(np.float32)
+
+    def only(self, kept: np.ndarray) -> "Detections":
+        return Detections(self.boxes[kept], self.labels[kept], self.scores[kept])
+
+    def above(self, thresholds: float | np.ndarray) -> "Detections":
+        """One threshold, or one for each class."""
+        return self.only(self.scores > (thresholds[self.labels] if isinstance(thresholds, np.ndarray) else thresholds))
+
+    def __len__(self) -> int:
+        return len(self.scores)
 
 
 @dataclass(frozen=True)

@@ -1,25 +1,33 @@
 """A detector's detections on many images, in their order and in bounded memory."""
 
 import itertools
-from collections.abc import Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+from typing import TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from hf_daod.batches.collation import batches_of_one_size, normalise, to_unit
+from hf_daod.batches.collation import normalise, to_unit
 from hf_daod.batches.prefetch import prefetched
 from hf_daod.batches.views import read_pixels, resize
 from hf_daod.core.boxes import to_corners
 from hf_daod.core.records import Detections, Record
-from hf_daod.core.structures import Predictions, Size
+from hf_daod.core.structures import Images, Predictions, Size
 from hf_daod.models.detector import Detector
 from hf_daod.models.preprocessing import Preprocessing
 
 MOST_DETECTIONS = 100
 _IMAGES_AT_A_TIME = 16  # are sorted into batches of one size
+# Resized pixels in a batch for inference. A CPU is fastest while its activations stay in cache.
+_BATCH_PIXELS = {"cpu": 400_000}
+_ACCELERATOR_BATCH_PIXELS = 8_000_000
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -34,29 +42,49 @@ def _load(record: Record, preprocessing: Preprocessing) -> tuple[Size, Tensor]:
     return (pixels.shape[1], pixels.shape[2]), resize(pixels, preprocessing)
 
 
-def best_detections(predictions: Predictions, sizes: list[Size]) -> list[Detections]:
-    """Each image's best (query, class) pairs, in its pixels."""
+def best_pairs(predictions: Predictions) -> list[Detections]:
+    """Each image's best (query, class) pairs, as the stock processor picks them. Boxes are relative."""
     probabilities, classes = predictions.logits[-1].sigmoid().flatten(1).cpu(), predictions.logits.shape[-1]
     scores, pairs = probabilities.topk(min(MOST_DETECTIONS, probabilities.shape[1]))
     boxes = to_corners(predictions.boxes[-1].cpu()).take_along_dim(pairs[..., None] // classes, 1)
-    boxes = boxes * torch.tensor(sizes).flip(1).repeat(1, 2)[:, None]
     return [Detections(*each) for each in zip(boxes.numpy(), (pairs % classes).numpy(), scores.numpy(), strict=True)]
+
+
+def best_classes(predictions: Predictions) -> list[Detections]:
+    """Each image's queries with their best class. Boxes are relative. One transfer serves the whole batch."""
+    scores, labels = predictions.logits[-1].sigmoid().max(-1)
+    table = torch.cat([to_corners(predictions.boxes[-1]), labels[..., None].float(), scores[..., None]], -1)
+    return [Detections.from_rows(rows) for rows in table.cpu().numpy()]
+
+
+@torch.no_grad()
+def in_batches(
+    work: Callable[[Images], Iterable[T]], pixels: Sequence[Tensor], preprocessing: Preprocessing, device: torch.device
+) -> list[T]:
+    """`work`'s result for each resized uint8 image, in their order. A batch has no padding, which would change it."""
+    by_size, results = defaultdict(list), dict[int, T]()
+    for index, image in enumerate(pixels):
+        by_size[image.shape[1:]].append(index)
+    for size, indices in by_size.items():
+        count = max(1, _BATCH_PIXELS.get(device.type, _ACCELERATOR_BATCH_PIXELS) // size.numel())
+        for batch in (indices[start : start + count] for start in range(0, len(indices), count)):
+            images = normalise([to_unit(pixels[index], device) for index in batch], preprocessing)
+            results |= zip(batch, work(images), strict=True)
+    return [results[index] for index in range(len(pixels))]
 
 
 def detect(
     detector: Detector, preprocessing: Preprocessing, records: Iterable[Record], workers: int = 2
 ) -> Iterator[Result]:
     """In float32 on the detector's device, which must be in evaluation mode."""
-    remaining, device = iter(records), detector.device
+    remaining = iter(records)
     chunks = iter(lambda: list(itertools.islice(remaining, _IMAGES_AT_A_TIME)), [])
     jobs = ((chunk, [partial(_load, record, preprocessing) for record in chunk]) for chunk in chunks)
     with closing(prefetched(jobs, workers, ahead=1)) as loaded:
         for chunk, images in loaded:
-            found: dict[int, Detections] = {}
-            for batch in batches_of_one_size([(pixels.shape[1], pixels.shape[2]) for _, pixels in images], device):
-                with torch.no_grad():
-                    predictions = detector.predict(
-                        normalise([to_unit(images[i][1], device) for i in batch], preprocessing)
-                    )
-                found |= zip(batch, best_detections(predictions, [images[i][0] for i in batch]), strict=True)
-            yield from (Result(record, images[i][0], found[i]) for i, record in enumerate(chunk))
+            sizes, pixels = zip(*images, strict=True)
+            found = in_batches(
+                lambda batch: best_pairs(detector.predict(batch)), pixels, preprocessing, detector.device
+            )
+            for record, size, detections in zip(chunk, sizes, found, strict=True):
+                yield Result(record, size, replace(detections, boxes=detections.boxes * np.float32(size[::-1] * 2)))

@@ -10,13 +10,14 @@ import numpy as np
 import torch
 from safetensors.torch import load_file, save_file
 
-from hf_daod.batches.collation import batches_of_one_size, normalise, to_unit
+from hf_daod.batches.collation import normalise, to_unit
 from hf_daod.batches.views import Sample, View, make_sample
 from hf_daod.core.errors import UserError
 from hf_daod.core.files import atomic, remove_drafts
 from hf_daod.core.records import Dataset
 from hf_daod.core.structures import Images
 from hf_daod.data.images import UnreadableImage
+from hf_daod.inference.predictor import in_batches
 from hf_daod.inference.tta import FAINT, Found, Look, look_at
 from hf_daod.models.detector import Detector
 from hf_daod.models.preprocessing import Preprocessing
@@ -78,8 +79,5 @@ class Probe:
     @torch.no_grad()
     def look(self, detector: Detector, look: Look, faintest: float = FAINT) -> list[Found]:
         """One for each of `samples`."""
-        found = dict[int, Found]()
-        for batch in batches_of_one_size([sample.size for sample in self.samples], self.device):
-            images = self._images([self.samples[index].pixels for index in batch])
-            found |= zip(batch, look_at(detector, images, [look], faintest)[0], strict=True)
-        return [found[index] for index in range(len(self.samples))]
+        pixels = [sample.pixels for sample in self.samples]
+        return in_batches(lambda x: look_at(detector, x, [look], faintest)[0], pixels, self.preprocessing, self.device)

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers.models.deformable_detr.modeling_deformable_detr import inverse_sigmoid
 
+from hf_daod.core.records import CONFIDENT
 from hf_daod.core.structures import Images, Predictions, Size
 from hf_daod.models import backbone
 from hf_daod.models.geometry import Geometry, geometry_of, positions_of
@@ -102,6 +103,15 @@ class Detector(nn.Module):
     def classes(self) -> tuple[str, ...]:
         names = self.stock.config.id2label
         return tuple(names[i] for i in range(len(names)))
+
+    @property
+    def threshold(self) -> float:
+        """The score above which a detection counts as an object. A run records the one that suits its export."""
+        return getattr(self.stock.config, "detection_threshold", CONFIDENT)
+
+    @threshold.setter
+    def threshold(self, value: float) -> None:
+        self.stock.config.detection_threshold = value
 
     @property
     def width(self) -> int:

@@ -9,14 +9,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hf_daod.batches.collation import batches_of_one_size, normalise, to_unit
 from hf_daod.batches.views import read_pixels, resize
-from hf_daod.core.boxes import to_corners
 from hf_daod.core.errors import UserError
-from hf_daod.core.records import CONFIDENT, Dataset, Detections, Record
+from hf_daod.core.records import Dataset, Detections, Record
+from hf_daod.core.structures import Images
 from hf_daod.data.classes import MatchedDataset
 from hf_daod.data.images import UnreadableImage
 from hf_daod.data.indexed import IndexedDataset
+from hf_daod.inference.predictor import best_classes, in_batches
 from hf_daod.models.detector import Detector
 from hf_daod.models.preprocessing import Preprocessing
 
@@ -63,14 +63,10 @@ def take_samples(dataset: Dataset, preprocessing: Preprocessing, count: int, dev
     return samples
 
 
-@torch.no_grad()
 def find_objects(detector: Detector, preprocessing: Preprocessing, samples: Sequence[Sample]) -> list[Finding]:
-    found, sizes = {}, [(sample.pixels.shape[1], sample.pixels.shape[2]) for sample in samples]
-    for batch in batches_of_one_size(sizes, detector.device):
-        output = detector(normalise([to_unit(samples[i].pixels, detector.device) for i in batch], preprocessing))
-        scores, labels = output.predictions.logits[-1].sigmoid().max(-1)
-        columns = (to_corners(output.predictions.boxes[-1]), labels, scores, output.queries)
-        for row, index in enumerate(batch):
-            *detections, features = (column[row][scores[row] > CONFIDENT].cpu().numpy() for column in columns)
-            found[index] = Finding(Detections(*detections), features)
-    return [found[index] for index in range(len(samples))]
+    def find(images: Images) -> Iterator[Finding]:
+        output = detector(images)
+        for found, features in zip(best_classes(output.predictions), output.queries.cpu().numpy(), strict=True):
+            yield Finding(found.above(detector.threshold), features[found.scores > detector.threshold])
+
+    return in_batches(find, [sample.pixels for sample in samples], preprocessing, detector.device)
