@@ -95,7 +95,7 @@ def _read(path: str, classes: Sequence[str], class_map: ClassMap, threshold: flo
     }
 
 
-class HintedDataset(Dataset):
+class ExternallyLabelled(Dataset):
     """Unlabelled images, each with the detections of the file name that ends like its own."""
 
     def __init__(
@@ -128,14 +128,14 @@ class HintedDataset(Dataset):
             raise UserError(f"In --pseudo_labels {self.path}, both {names[0]} and {names[1]} could be {own}. Keep one.")
         return names[0] if names else None
 
-    def _hinted(self, record: Record) -> Record:
+    def _labelled(self, record: Record) -> Record:
         name = self._name_of(record.name)
         return record if name is None else replace(record, hints=self._found[name])
 
     def __iter__(self) -> Iterator[Record]:
-        return map(self._hinted, self.images)
+        return map(self._labelled, self.images)
 
     def endless(
         self, seed: int, cursor: Cursor = None, shard: tuple[int, int] = (0, 1)
     ) -> Iterator[tuple[Record, Cursor]]:
-        return ((self._hinted(record), after) for record, after in self.images.endless(seed, cursor, shard))
+        return ((self._labelled(record), after) for record, after in self.images.endless(seed, cursor, shard))

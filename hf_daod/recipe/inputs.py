@@ -12,7 +12,7 @@ from hf_daod.core.errors import UserError, require
 from hf_daod.core.records import Dataset
 from hf_daod.core.structures import Size
 from hf_daod.data.classes import MatchedDataset, class_key, distinct_names, mapped_names, match_classes
-from hf_daod.data.external_labels import HintedDataset
+from hf_daod.data.external_labels import ExternallyLabelled
 from hf_daod.data.images import UnreadableImage, image_size
 from hf_daod.data.opening import check_images, open_dataset
 from hf_daod.data.options import DataOptions
@@ -76,13 +76,13 @@ def with_classes(recipe: Recipe, datasets: dict[str, Dataset], classes: tuple[st
     scored_labels(classes, recipe.score_classes if "val" in datasets else None)
     matched = dict(datasets)
     for role, dataset in datasets.items():
-        if isinstance(dataset, MatchedDataset | HintedDataset):
+        if isinstance(dataset, MatchedDataset | ExternallyLabelled):
             continue
         if role != "target":
             matched[role] = match_classes(dataset, classes, recipe.class_map)
         elif recipe.pseudo_labels is not None:
             threshold = vars(recipe)["teacher"].threshold
-            matched[role] = HintedDataset(dataset, recipe.pseudo_labels, classes, recipe.class_map, threshold)
+            matched[role] = ExternallyLabelled(dataset, recipe.pseudo_labels, classes, recipe.class_map, threshold)
     return matched
 
 
