@@ -10,26 +10,24 @@ from hf_daod.commands.flags import call_with_flags
 from hf_daod.core.errors import UserError
 from hf_daod.core.files import atomic
 from hf_daod.data.classes import distinct_names
+from hf_daod.data.coco_schema import Category
 from hf_daod.data.label_files import read_json
 
 
-class _Category(msgspec.Struct):
-    id: int
-    name: str
-
-
 class _Categories(msgspec.Struct):
-    categories: list[_Category]
+    categories: list[Category]
 
 
 def _names_by_id(coco: Path, count: int) -> list[str]:
-    categories = sorted(read_json(coco, _Categories, "COCO's format").categories, key=lambda category: category.id)
-    if (ids := [category.id for category in categories]) != list(range(1, count + 1)):
+    categories = read_json(coco, _Categories, "COCO's format").categories
+    categories.sort(key=lambda category: (len(str(category.id)), str(category.id)))  # by number, also if it is text
+    ids = [category.id for category in categories]
+    if list(map(str, ids)) != list(map(str, range(1, count + 1))):
         raise UserError(
             f"--coco {coco} has the category ids {ids}, and the checkpoint has classes for 1 to {count}. "
             "Give the file that it was trained on, or name those classes in order with --classes."
         )
-    return [category.name for category in categories]
+    return [str(category.name) for category in categories]
 
 
 def convert(

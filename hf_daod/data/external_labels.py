@@ -14,7 +14,7 @@ from hf_daod.core.errors import UserError
 from hf_daod.core.records import Cursor, Dataset, Detections, Record
 from hf_daod.data.classes import NO_CLASS, ClassMap, label_table
 from hf_daod.data.cleaning import clean_boxes, log_problems
-from hf_daod.data.formats.coco import look_up, pixel_corners, rows_by_id
+from hf_daod.data.coco_schema import Box, Category, Image, look_up, pixel_corners, rows_by_id
 from hf_daod.data.indexed import IndexedDataset
 from hf_daod.data.label_files import read_json
 
@@ -24,29 +24,14 @@ _STREAMED_IMAGES_TO_MATCH = 200
 _HIGHEST_SCORE = 1.01  # with rounding
 
 
-class _Image(msgspec.Struct):
-    id: int | str
-    file_name: str
-    width: float
-    height: float
-
-
-class _Detection(msgspec.Struct, gc=False):
-    image_id: int | str
-    category_id: int | str
-    bbox: tuple[float, float, float, float]
-    score: float | None = None
-
-
-class _Category(msgspec.Struct):
-    id: int | str
-    name: str
+class _Detection(Box):
+    score: float | None = None  # optional, so that a file of labels gets a message of its own
 
 
 class _File(msgspec.Struct):
-    images: list[_Image]
+    images: list[Image]
     annotations: list[_Detection]
-    categories: list[_Category]
+    categories: list[Category]
 
 
 def _scores(annotations: Sequence[_Detection], where: str) -> np.ndarray:
@@ -61,13 +46,13 @@ def _scores(annotations: Sequence[_Detection], where: str) -> np.ndarray:
     return np.minimum(scores, 1)
 
 
-def _sizes_by_name(images: Sequence[_Image], where: str) -> dict[str, tuple[float, float]]:
+def _sizes_by_name(images: Sequence[Image], where: str) -> dict[str, tuple[float, float]]:
     sizes = {}
     for image in images:
         name = image.file_name.replace("\\", "/")
         if name in sizes:
             raise UserError(f"{where} lists {name} twice. Give each file_name once, as its path inside --target.")
-        if min(image.width, image.height) <= 0:
+        if image.width is None or image.height is None or min(image.width, image.height) <= 0:
             raise UserError(f"{where} gives {name} no size. Fill in its width and height.")
         sizes[name] = image.width, image.height
     return sizes
@@ -79,20 +64,18 @@ def _read(path: str, classes: Sequence[str], class_map: ClassMap, threshold: flo
     where, annotations, problems = f"--pseudo_labels {path}", content.annotations, Counter[str]()
     image_rows = rows_by_id([image.id for image in content.images], "images", where)
     category_rows = rows_by_id([category.id for category in content.categories], "categories", where)
-    table = label_table(path, [category.name for category in content.categories], classes, class_map)
+    table = label_table(path, [str(category.name) for category in content.categories], classes, class_map)
     owners = look_up([each.image_id for each in annotations], image_rows, "image_id", where)
     labels = table[look_up([each.category_id for each in annotations], category_rows, "category_id", where)]
     scores, by_name = _scores(annotations, where), _sizes_by_name(content.images, where)
     sizes = np.reshape(list(by_name.values()), (-1, 2))[owners]
     boxes, sound = clean_boxes(pixel_corners([each.bbox for each in annotations], where), sizes, problems)
     log_problems(where, problems)
-    boxes /= np.tile(sizes, 2)
+    found = Detections(boxes / np.tile(sizes, 2), labels, scores)
     kept = np.flatnonzero(sound & (labels != NO_CLASS) & (scores > threshold))
     kept = kept[np.argsort(owners[kept], kind="stable")]
     by_image = np.split(kept, np.searchsorted(owners[kept], np.arange(1, len(by_name))))
-    return {
-        name: Detections(boxes[own], labels[own], scores[own]) for name, own in zip(by_name, by_image, strict=False)
-    }
+    return dict(zip(by_name, map(found.only, by_image), strict=False))
 
 
 class ExternallyLabelled(Dataset):

@@ -12,13 +12,13 @@ from hf_daod.core.errors import UserError
 from hf_daod.core.records import Dataset
 from hf_daod.data.assembly import assemble
 from hf_daod.data.cleaning import log_problems
-from hf_daod.data.filters import parse_filter
+from hf_daod.data.filters import NothingKept, filter_mask, parse_filter
+from hf_daod.data.fog import fog_mask
 from hf_daod.data.formats import bdd100k, cityscapes, coco, folder, kitti, voc, yolo
 from hf_daod.data.images import IMAGE_SUFFIXES, OversizedImage, UnreadableImage, decode
 from hf_daod.data.label_files import read_json
 from hf_daod.data.listing import NO_SPLIT, Listing, Readers
 from hf_daod.data.options import DataOptions
-from hf_daod.data.selection import NothingKept, filter_mask, fog_mask
 from hf_daod.data.splits import ALL_SPLITS, Purpose, choose_splits
 from hf_daod.data.tree import Tree
 

@@ -13,8 +13,8 @@ import numpy as np
 from hf_daod.core.errors import UserError
 from hf_daod.core.records import Dataset, Detections
 from hf_daod.data.classes import NO_CLASS, MatchedDataset, class_key
+from hf_daod.data.coco_schema import Result, pixel_corners
 from hf_daod.data.formats.bdd100k import RENAMED, read_frames
-from hf_daod.data.formats.coco import pixel_corners
 from hf_daod.data.frames import UNSIZED
 from hf_daod.data.label_files import read_head, read_json
 
@@ -24,15 +24,8 @@ _Row = tuple[int, str, Sequence[float], float]  # the image's place in the datas
 _SCALABEL = re.compile(rb'"(frames|labels|name)"\s*:')
 
 
-class _Result(msgspec.Struct, gc=False):
-    image_id: int | str
-    category_id: int | str
-    bbox: tuple[float, float, float, float]
-    score: float
-
-
 class _Results(msgspec.Struct):
-    annotations: list[_Result]
+    annotations: list[Result]
 
 
 def read_detections(path: str | Path, dataset: Dataset) -> list[Detections]:
@@ -85,7 +78,7 @@ def _labels_by_name(dataset: Dataset) -> dict[str, int]:
 
 
 def _coco_rows(path: str | Path, ids: Sequence[int | str]) -> Iterator[_Row]:
-    content = read_json(path, list[_Result] | _Results, "COCO's results format")
+    content = read_json(path, list[Result] | _Results, "COCO's results format")
     places = {str(id_): place for place, id_ in enumerate(ids)}
     results = content if isinstance(content, list) else content.annotations
     for result, box in zip(results, pixel_corners([result.bbox for result in results], str(path)), strict=True):

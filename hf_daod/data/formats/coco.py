@@ -11,12 +11,12 @@ import numpy as np
 
 from hf_daod.core.errors import UserError
 from hf_daod.core.records import Annotations
-from hf_daod.data.filters import parse_filter
+from hf_daod.data.coco_schema import Annotation, Category, Image, look_up, pixel_corners, rows_by_id
+from hf_daod.data.filters import names_value, parse_filter
 from hf_daod.data.formats.locating import locate_images
 from hf_daod.data.label_files import read_head, read_json
 from hf_daod.data.listing import NO_SPLIT, Listing, Objects, Readers, attribute_columns
 from hf_daod.data.options import DataOptions
-from hf_daod.data.selection import names_value
 from hf_daod.data.splits import split_of_folders, split_of_stem
 from hf_daod.data.tree import Tree, stem_of
 
@@ -27,34 +27,13 @@ _PLAIN_FIELDS = {"id", "file_name", "width", "height", "coco_url", "flickr_url",
 _MOST_FILES = 256  # more JSON files in one folder are one for each image, in some other format
 
 
-class _Image(msgspec.Struct, gc=False):
-    id: int | str
-    file_name: str
-    width: float | None = None
-    height: float | None = None
-
-
-class _Annotation(msgspec.Struct, gc=False):
-    image_id: int | str
-    category_id: int | str
-    bbox: tuple[float, float, float, float]
-    area: float | None = None
-    iscrowd: bool | float | None = None
-
-
-class _Category(msgspec.Struct):
-    id: int | str
-    name: str | int
-    supercategory: Any = None
-
-
 class _Images(msgspec.Struct):
-    images: list[_Image]
+    images: list[Image]
 
 
 class _Labels(_Images):
-    annotations: list[_Annotation] | None = None
-    categories: list[_Category] = []
+    annotations: list[Annotation] | None = None
+    categories: list[Category] = []
 
 
 class _Attributes(msgspec.Struct):
@@ -137,38 +116,6 @@ def _attributes(image: dict[str, Any]) -> dict[str, Any]:
     return own | (nested if isinstance(nested, dict) else {})
 
 
-def rows_by_id(ids: Sequence[int | str], section: str, file: str) -> dict[str, int]:
-    """Keyed by text, since converters write 7 in one section and "7" in another."""
-    rows: dict[str, int] = {}
-    for row, id_ in enumerate(ids):
-        if rows.setdefault(str(id_), row) != row:
-            raise UserError(f"{file}: two {section} have the id {id_}. Give each its own.")
-    return rows
-
-
-def look_up(ids: Sequence[int | str], rows: dict[str, int], field: str, file: str) -> np.ndarray:
-    found = np.array([rows.get(str(id_), -1) for id_ in ids], np.int64)
-    if (found < 0).any():
-        first = int(found.argmin())
-        raise UserError(
-            f"{file}: annotations[{first}] has the {field} {ids[first]}, which the file doesn't define. "
-            "Add it, or remove the annotation."
-        )
-    return found
-
-
-def pixel_corners(bboxes: Sequence[Sequence[float]], file: str) -> np.ndarray:
-    """(n, 4) corners of all of a file's `bbox` values."""
-    boxes = np.array(bboxes, np.float64).reshape(-1, 4)
-    if 0 < boxes.max(initial=0) < 2:  # a fraction passes 1 where its box passes the edge
-        raise UserError(
-            f"{file}: no bbox has a number of 2 or more, so they seem to be fractions of the image. "
-            "Write them in pixels: left, top, width, height."
-        )
-    boxes[:, 2:] += boxes[:, :2]
-    return boxes
-
-
 def _objects(content: _Labels, image_rows: dict[str, int], file: str) -> Objects:
     annotations = content.annotations or []
     category_ids = [annotation.category_id for annotation in annotations]
@@ -192,11 +139,11 @@ def _objects(content: _Labels, image_rows: dict[str, int], file: str) -> Objects
     )
 
 
-def _real_categories(categories: list[_Category], used: set[str]) -> list[_Category]:
+def _real_categories(categories: list[Category], used: set[str]) -> list[Category]:
     """Without unused ones that only head others, as Roboflow's category 0 does, or that stand for the background."""
     parents = Counter(str(category.supercategory) for category in categories)
 
-    def is_placeholder(category: _Category) -> bool:
+    def is_placeholder(category: Category) -> bool:
         children = parents[str(category.name)] - (category.supercategory == category.name)
         return children > 0 or str(category.name).strip("_").lower() == "background"
 

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import yaml
 
 from hf_daod.core.errors import UserError
+from hf_daod.data.filters import NothingKept
 from hf_daod.data.formats.folder import main_images
 from hf_daod.data.formats.kitti import has_kitti_rows
 from hf_daod.data.formats.locating import locate_images
@@ -18,7 +19,6 @@ from hf_daod.data.formats.pairing import pair_files, paired_readers
 from hf_daod.data.label_files import parse_numbers, read_head, read_lines, read_text
 from hf_daod.data.listing import Listing, ObjectCollector, Readers
 from hf_daod.data.options import DataOptions
-from hf_daod.data.selection import NothingKept
 from hf_daod.data.splits import split_role
 from hf_daod.data.tree import Tree, stem_of
 

@@ -12,8 +12,8 @@ from typing import Any
 import msgspec
 
 from hf_daod.core.errors import UserError
+from hf_daod.data.fog import fog_mask
 from hf_daod.data.options import DataOptions
-from hf_daod.data.selection import fog_mask
 from hf_daod.data.splits import Purpose, split_role
 from hf_daod.data.streams.catalog import chosen_splits
 from hf_daod.data.streams.objects import read_objects

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from hf_daod.core.errors import UserError
-from hf_daod.data.filters import parse_filter, same_value
+from hf_daod.data.filters import RowFilter
 from hf_daod.data.options import DataOptions
 from hf_daod.data.streams.objects import Objects
 from hf_daod.data.streams.stores import Store
@@ -21,8 +21,6 @@ BUFFER_BYTES = 4 << 20  # read at a time from a file
 
 Place = list[int]  # where a block starts in its part
 Key = Sequence[int]  # seeds one shuffle
-
-_MOST_VALUES_SHOWN = 12
 
 
 @dataclass(frozen=True, slots=True)
@@ -83,40 +81,6 @@ class Layout(ABC):
                 f"{self.store.location} has no '{column}'. Set `objects_column` to one of: {', '.join(columns)}."
             )
         return column in columns
-
-
-class RowFilter:
-    """`options.filter`, which remembers what it saw for the case that nothing passes."""
-
-    def __init__(self, text: str | None) -> None:
-        self._text = text
-        self.conditions = parse_filter(text)
-        self._seen: dict[str, set[str]] = {name: set() for name in self.conditions}
-
-    def keeps(self, row: Mapping[str, Any]) -> bool:
-        kept = True
-        for name, wanted in self.conditions.items():
-            value = _attribute(row, name)
-            if value is not None and len(self._seen[name]) < _MOST_VALUES_SHOWN:
-                self._seen[name].add(str(value))
-            kept &= value is not None and same_value(value, wanted)
-        return kept
-
-    def nothing_kept(self, location: str) -> UserError:
-        if not self.conditions:
-            return UserError(f"{location} holds no images in this split. Choose another with --split.")
-        found = "; ".join(
-            f"{name} has values such as {', '.join(sorted(values))}" if values else f"no image has a {name}"
-            for name, values in self._seen.items()
-        )
-        return UserError(f"--filter '{self._text}' keeps no image of {location}: {found}. Change the filter.")
-
-
-def _attribute(row: Mapping[str, Any], name: str) -> Any:
-    """A field of the row or of a record in it, such as `attributes`. FiftyOne wraps values in {"label": ...}."""
-    holder = next((fields for fields in (row, *row.values()) if isinstance(fields, Mapping) and name in fields), {})
-    value = holder.get(name)
-    return value.get("label") if isinstance(value, Mapping) else value
 
 
 def own_id(row: Mapping[str, Any]) -> int | str | None:
