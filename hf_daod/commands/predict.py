@@ -12,7 +12,6 @@ from rich.progress import track
 
 from hf_daod.commands.flags import call_with_flags, data_options
 from hf_daod.core.errors import UserError, require
-from hf_daod.core.records import CONFIDENT
 from hf_daod.data.opening import check_images, open_dataset
 from hf_daod.data.splits import ALL_SPLITS
 from hf_daod.inference.folder import ANNOTATIONS, DETECTIONS, PICTURES, check_output, replacing
@@ -28,7 +27,7 @@ def predict(
     model: str | os.PathLike,
     data: str | os.PathLike,
     output: str | os.PathLike | None = None,
-    threshold: float = CONFIDENT,
+    threshold: float | None = None,
     pictures: bool = False,
     class_map: dict[str, str | None] | None = None,
     attention: Literal["auto", "numba", "triton", "hub", "torch"] = "auto",
@@ -42,12 +41,13 @@ def predict(
         model: A model folder, a run's output folder or a Hub id.
         data: An image, a folder or any dataset. All its splits are taken, unless --split names some.
         output: The folder for detections.json and annotations.json. Without it the objects are printed.
-        threshold: The score above which a box counts as an object. detections.json holds the fainter ones too.
+        threshold: The score above which a box counts as an object. By default the model's own, or 0.3 if it has
+            none. detections.json holds the boxes below it too.
         pictures: Also write each image with its boxes.
         class_map: Renames the data's classes, so that the model's get their category ids.
         attention: The attention backend.
     """
-    require(0 <= threshold <= 1, "threshold", "from 0 to 1")
+    require(threshold is None or 0 <= threshold <= 1, "threshold", "from 0 to 1")
     if pictures and output is None:
         raise UserError("--pictures needs --output, the folder to write them in.")
     location, reading = os.fspath(data), data_options(options)
@@ -66,7 +66,7 @@ def predict(
     from hf_daod.models.storage import load_for_inference
 
     detector, preprocessing = load_for_inference(str(model), attention)
-    classes = detector.classes
+    classes, threshold = detector.classes, detector.threshold if threshold is None else threshold
     if folder is None:
         return [confident(result, classes, threshold) for result in detect(detector, preprocessing, dataset)]
     dataset, category_ids = with_own_ids(dataset, location, reading, classes, class_map or {})

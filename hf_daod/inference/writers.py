@@ -14,7 +14,7 @@ from hf_daod.core.drawing import draw
 from hf_daod.core.records import Detections, Record
 from hf_daod.data.images import decode
 from hf_daod.inference.folder import ANNOTATIONS, DETECTIONS, PICTURES
-from hf_daod.inference.objects import Prediction, confident
+from hf_daod.inference.objects import confident
 from hf_daod.inference.predictor import Result
 
 _LONGEST_STEM = 80
@@ -31,7 +31,7 @@ class _JsonList:
         self.length += 1
 
 
-def _coco_rows(record: Record, found: Detections | Prediction, category_ids: Sequence[int | str]) -> list[dict]:
+def _coco_rows(record: Record, found: Detections, category_ids: Sequence[int | str]) -> list[dict]:
     """Unrounded, so that scoring the file gives the same numbers as scoring the model."""
     boxes = found.boxes.astype(np.float64)
     boxes[:, 2:] -= boxes[:, :2]
@@ -55,7 +55,7 @@ def write_results(
     threshold: float,
 ) -> tuple[int, int]:
     """Gives the numbers of images and of objects above the threshold. Pictures are drawn if `paths` names them."""
-    info = {"description": f"Model-labelled by hf_daod: boxes that score above {threshold}. No person checked them."}
+    info = {"description": f"Model-labelled by hf_daod: boxes that score above {threshold:g}. No person checked them."}
     categories = [
         {"id": id_, "name": name, "supercategory": ""} for id_, name in zip(category_ids, classes, strict=True)
     ]

@@ -1,5 +1,6 @@
 import io
 import json
+import shutil
 import tracemalloc
 from dataclasses import replace
 
@@ -76,6 +77,22 @@ def test_scoring_the_file_equals_scoring_the_model_with_the_datas_own_ids(images
     assert 0 < direct.AP < 100
     assert from_file.per_class_AP50 == direct.per_class_AP50
     assert pytest.approx(direct.AP, abs=1e-9) == from_file.AP
+
+
+def test_the_models_own_threshold_holds_unless_one_is_given(images, tmp_path):
+    def scores(model, **options):
+        return np.concatenate([found.scores for found in hf_daod.predict(model, images, **options)]).tolist()
+
+    every = scores(DETECTOR, threshold=0)
+    assert scores(DETECTOR) == [score for score in every if score > 0.3]
+    model = shutil.copytree(DETECTOR, tmp_path / "model")
+    miniatures.save_json(model / "config.json", read(model / "config.json") | {"detection_threshold": 0.05})
+    assert scores(DETECTOR) != scores(model) == [score for score in every if score > 0.05] != every
+    assert scores(model, threshold=0) == every
+    cli.main(["predict", f"--model={model}", f"--data={images}", f"--output={tmp_path / 'out'}"])
+    written = read(tmp_path / "out" / "annotations.json")
+    assert [each["score"] for each in written["annotations"]] == scores(model)
+    assert "above 0.05." in written["info"]["description"]
 
 
 def test_all_splits_are_taken_and_damaged_labels_stop_nothing(tmp_path):
