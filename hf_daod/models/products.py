@@ -1,30 +1,49 @@
 """Matrix products and convolutions, with the residual sum and the ReLU that follow them.
 
 On CPU in float32 they go to oneDNN, which fuses the three steps. torch's default for `linear` and for 1x1
-convolutions is its BLAS, which on AMD processors runs at less than half oneDNN's rate.
+convolutions is its BLAS, which on AMD processors runs at less than half oneDNN's rate. The fused
+operators are private to torch: without them, `F.linear` and `F.conv2d` do the work.
 """
 
+import logging
 import platform
+from functools import cache
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-_HAS_ONEDNN = torch.backends.mkldnn.is_available() and platform.machine() in ("x86_64", "AMD64")
+logger = logging.getLogger(__name__)
+
 _SMALL_PRODUCT = 2**21  # multiply-adds, below which a call to oneDNN costs more than it saves
 ROWS_IN_CACHE = 2048
 
 Pair = tuple[int, int]
 
 
+@cache
+def _has_fused_operators() -> bool:
+    """They are called once, since a new torch may keep their names and change their arguments."""
+    if not torch.backends.mkldnn.is_available() or platform.machine() not in ("x86_64", "AMD64"):
+        return False
+    one = torch.ones(1, 1, 1, 1, dtype=torch.float32, device="cpu")
+    try:
+        _product(one, one[0, 0], relu=True)
+        _convolution(one, one, None, None, True, (1, 1), (0, 0))
+    except (AttributeError, RuntimeError, TypeError) as error:
+        logger.warning("This torch lacks oneDNN's fused operators, so the CPU may be slower: %s", error)
+        return False
+    return True
+
+
 def _suits_onednn(x: Tensor) -> bool:
     return (
-        _HAS_ONEDNN
-        and x.device.type == "cpu"
+        x.device.type == "cpu"
         and x.dtype == torch.float32
         and not torch.is_autocast_enabled("cpu")
         and not torch.compiler.is_compiling()
+        and _has_fused_operators()
     )
 
 

@@ -1,10 +1,13 @@
 """Our products against torch's own, in float64."""
 
+import platform
+
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 
+from hf_daod.models import products
 from hf_daod.models.products import dense
 
 
@@ -48,3 +51,30 @@ def test_linear(rows, inputs, outputs, with_residual, relu):
 )
 def test_convolution(options, size, with_residual):
     check(nn.Conv2d(32, 48, **options), torch.randn(size[0], 32, *size[1:]), with_residual, relu=True)
+
+
+@pytest.fixture
+def checked_afresh():
+    if platform.machine() not in ("x86_64", "AMD64"):
+        pytest.skip("oneDNN's operators are used on x86 only")
+    products._has_fused_operators.cache_clear()
+    yield
+    products._has_fused_operators.cache_clear()
+
+
+def test_this_torch_has_the_fused_operators_and_checking_draws_no_random_numbers(checked_afresh):
+    state = torch.get_rng_state()
+    assert products._has_fused_operators()
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+@pytest.mark.parametrize("operator", ["_linear_pointwise", "_convolution_pointwise"])
+@pytest.mark.parametrize("error", [AttributeError("it is gone"), RuntimeError("it takes other arguments")], ids=str)
+def test_public_operators_stand_in_for_a_private_one(checked_afresh, monkeypatch, caplog, operator, error):
+    def broken(*arguments):
+        raise error
+
+    monkeypatch.setattr(torch.ops.mkldnn, operator, broken)
+    check(nn.Linear(48, 96), torch.randn(2500, 48), with_residual=True, relu=True)
+    check(nn.Conv2d(32, 48, 3, padding=1), torch.randn(2, 32, 5, 7), with_residual=True, relu=True)
+    assert caplog.text.count(str(error)) == 1
