@@ -1,10 +1,12 @@
 PYTHON ?= python3
 BIN = .venv/bin
+# `accelerate launch` gives a process one thread unless it is told otherwise.
+THREADS ?= $(or $(OMP_NUM_THREADS),$(shell nproc 2>/dev/null || getconf _NPROCESSORS_ONLN))
 
 .PHONY: demo test test-slow lint gpu-check
 
 demo: .venv/installed
-	$(BIN)/accelerate launch recipes/dru.py
+	$(BIN)/accelerate launch --num_cpu_threads_per_process $(THREADS) recipes/dru.py
 
 test: .venv/installed
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist worksteal

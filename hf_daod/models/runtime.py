@@ -2,11 +2,8 @@
 
 import ctypes
 import logging
-import os
 import platform
-import sys
 
-import psutil
 import torch
 from transformers.utils import logging as transformers_logging
 
@@ -26,22 +23,6 @@ def keep_freed_memory() -> None:
         libc.mallopt(_M_TRIM_THRESHOLD, -1)
 
 
-def _use_all_cores() -> None:
-    """`accelerate launch` gives each process one thread unless it is told otherwise. That suits only a GPU."""
-    if os.environ.get("OMP_NUM_THREADS") != "1" or "ACCELERATE_MIXED_PRECISION" not in os.environ:
-        return
-    try:
-        launcher = psutil.Process(os.getppid())
-        chosen = "OMP_NUM_THREADS" in launcher.environ() or "threads" in " ".join(launcher.cmdline())
-    except psutil.Error:
-        return
-    if not chosen:
-        cores = psutil.cpu_count(logical=False) or 1
-        if sys.platform == "linux":
-            cores = min(cores, len(os.sched_getaffinity(0)))
-        torch.set_num_threads(max(1, cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1))))
-
-
 def default_device() -> torch.device:
     return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
 
@@ -51,7 +32,6 @@ def prepare(device: torch.device, attention: Backend = "auto") -> str:
     transformers_logging.disable_progress_bar()
     if device.type == "cpu":
         keep_freed_memory()
-        _use_all_cores()
     try:
         backend = resolve_backend(attention, device)
     except KernelError as error:
