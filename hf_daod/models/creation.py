@@ -10,6 +10,7 @@ import torch
 from timm.layers import BatchNormAct2d
 from torch import nn
 from transformers import DeformableDetrConfig, DeformableDetrForObjectDetection
+from transformers.models.deformable_detr.modeling_deformable_detr import DeformableDetrDecoderLayer
 
 from hf_daod.core.errors import UserError, require
 
@@ -78,17 +79,21 @@ def _class_head(width: int, classes: int) -> nn.Linear:
     return head
 
 
-@torch.no_grad()
-def initialise_layers(layers: nn.Module) -> None:
+def _initialise_layers(layers: nn.Module) -> None:
     """Xavier-uniform matrices, except that sampling starts on a fixed grid with equal weights."""
     for module in layers.modules():
         if isinstance(module, nn.Linear):
             module.reset_parameters()
             nn.init.xavier_uniform_(module.weight)
+    _initialise_attention(layers)
+
+
+@torch.no_grad()
+def _initialise_attention(layers: nn.Module) -> None:
     attention: Any
     for attention in layers.modules():
         if hasattr(attention, "o_proj"):
-            # The original draws query, key and value as one matrix of three times the height.
+            # PyTorch's attention draws query, key and value as one matrix of three times the height.
             for projection in (attention.q_proj, attention.k_proj, attention.v_proj):
                 nn.init.xavier_uniform_(projection.weight, gain=math.sqrt(0.5))
             for projection in attention.children():
@@ -103,6 +108,15 @@ def initialise_layers(layers: nn.Module) -> None:
             directions /= directions.abs().amax(-1, keepdim=True)
             grid = directions[:, None, None] * torch.arange(1, attention.n_points + 1)[:, None]
             attention.sampling_offsets.bias.copy_(grid.expand(-1, attention.n_levels, -1, -1).flatten())
+
+
+def new_decoder_layer(stock: Any) -> nn.Module:
+    """Of the model's size, drawn as in MRT's released MAE: PyTorch's defaults outside the deformable attention."""
+    layer = DeformableDetrDecoderLayer(stock.config)
+    for projection in (layer.encoder_attn.value_proj, layer.encoder_attn.output_proj):
+        nn.init.xavier_uniform_(projection.weight)
+    _initialise_attention(layer)
+    return layer
 
 
 @torch.no_grad()
@@ -125,8 +139,8 @@ def new_model(backbone: str, config: DetectorConfig, classes: Sequence[str]) -> 
     )
     model = stock.model
     model.backbone.model.load_state_dict(network.state_dict())
-    initialise_layers(model.encoder)
-    initialise_layers(model.decoder)
+    _initialise_layers(model.encoder)
+    _initialise_layers(model.decoder)
     for layer in (model.reference_points, *(projection[0] for projection in model.input_proj)):
         nn.init.xavier_uniform_(layer.weight)
         layer.bias.zero_()

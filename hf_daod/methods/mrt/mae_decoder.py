@@ -1,15 +1,15 @@
 """MRT's masked autoencoder: from a fifth of the encoder's tokens, rebuild the backbone's last map."""
 
+import copy
 from collections.abc import Sequence
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers.models.deformable_detr.modeling_deformable_detr import DeformableDetrDecoderLayer
 
 from hf_daod.core.structures import Size
-from hf_daod.models.creation import initialise_layers
+from hf_daod.models.creation import new_decoder_layer
 from hf_daod.models.detector import Detector, Features, full_precision
 from hf_daod.models.layers import Memory, decoder_layer
 from hf_daod.models.products import dense
@@ -29,9 +29,9 @@ class MaeDecoder(nn.Module):
         self.queries = nn.Parameter(torch.randn(*grid, 2 * width))  # position, then content
         self.mask_embedding = nn.Parameter(torch.randn(width))
         self.reference_points = nn.Linear(width, 2)
-        self.layers = nn.ModuleList(DeformableDetrDecoderLayer(detector.stock.config) for _ in range(layers))
+        layer = new_decoder_layer(detector.stock)
+        self.layers = nn.ModuleList(copy.deepcopy(layer) for _ in range(layers))  # all start alike, as released
         self.output = nn.Linear(width, detector.backbone_channels)
-        initialise_layers(self)
 
     def slow_parameters(self) -> list[nn.Parameter]:
         placing = [
