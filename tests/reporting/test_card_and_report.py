@@ -21,7 +21,7 @@ from hf_daod.models.preprocessing import Preprocessing, size_rule
 from hf_daod.recipe.catalog import load_recipe
 from hf_daod.recipe.parsing import parse
 from hf_daod.reporting.card import write_card
-from hf_daod.reporting.report.charts import line_chart
+from hf_daod.reporting.report import history
 from hf_daod.reporting.report.curves import Curve, read_curves
 from hf_daod.reporting.report.history import chart_history
 from hf_daod.reporting.report.samples import take_samples
@@ -43,6 +43,10 @@ class Page(HTMLParser):
     def handle_starttag(self, tag, attributes):
         self.tags.append(tag)
         self.sources += [value for name, value in attributes if name in ("src", "href")]
+
+    @property
+    def photos(self):
+        return [source for source in self.sources if source.startswith("data:image/jpeg")]
 
     def handle_data(self, data):
         self.text += data
@@ -73,7 +77,8 @@ def marked_up(mrt):
     text = json.dumps(mrt[1])
     for name, markup in zip(mrt[1]["classes"], MARKUP, strict=True):
         text = text.replace(f'"{name}"', json.dumps(markup))
-    summary = json.loads(text) | {"selection": {"mode": "auto", "step": 2, "reason": "Step 2 agreed <b>best</b>."}}
+    summary = json.loads(text)
+    summary["selection"] |= {"step": 2, "reason": "Step 2 agreed <b>best</b>."}
     for data, markup in zip(summary["data"].values(), MARKUP, strict=True):
         data["name"] = markup.replace("/", "")
     return summary
@@ -104,7 +109,7 @@ def test_the_report_of_mrt_with_labels(mrt):
     page = Page(mrt[0].report.read_text())
     for title in ("AP50 by class", "Pseudo-label quality", "Thresholds by class", "Loss in mae", "Object features"):
         assert title in page.text
-    assert len(page.sources) == 12 and all(source.startswith("data:image/") for source in page.sources)
+    assert len(page.photos) == 12 and all(source.startswith("data:image/") for source in page.sources)
     assert str(mrt[0].path.parent) not in page.text
     assert Image.open(mrt[0].picture).width > 1000
 
@@ -113,7 +118,7 @@ def test_the_report_of_dru_without_labels(tmp_path):
     adapt("dru", tmp_path / "run", target=write_images(tmp_path / "images", 2))
     page = Page((tmp_path / "run" / "report.html").read_text())
     assert all(title in page.text for title in ("DRU's decisions", "Pseudo-labels by class", "Loss in dru"))
-    assert "AP50" not in page.text and "t-SNE" not in page.text and len(page.sources) == 4
+    assert "AP50" not in page.text and "t-SNE" not in page.text and len(page.photos) == 4
     assert "Not measured" in (tmp_path / "run" / "model" / "README.md").read_text()
 
 
@@ -130,9 +135,9 @@ def test_names_stay_text_in_the_report_and_the_choice_is_marked(marked_up, tmp_p
     images = open_dataset(tmp_path / "images")
     write_report(folder, marked_up, copy.deepcopy(detector), detector, SMALL, {"source": images, "target": images})
     page = Page(folder.report.read_text())
-    assert "script" not in page.tags and len(page.sources) == 12
+    assert "script" not in page.tags and len(page.photos) == 12
     assert all(text in page.text for text in (*MARKUP, "<script>0.png", "<i>own", "Step 2 agreed <b>best</b>."))
-    assert "After, by class" in page.text and page.text.count("chosen\n") == len(MARKUP)
+    assert "After, by class" in page.text and page.text.count("chosen, step 2") == len(MARKUP)
 
 
 def test_streams_give_a_bounded_number_of_images_and_never_fail_the_report(mrt, tmp_path):
@@ -149,26 +154,38 @@ def test_streams_give_a_bounded_number_of_images_and_never_fail_the_report(mrt, 
     assert "No image could be read" in folder.report.read_text() and not folder.picture.exists()
 
 
-def test_a_long_journal_is_drawn_with_few_points_and_exact_totals(mrt, tmp_path):
+def test_a_long_journal_is_drawn_with_few_points_and_exact_totals(mrt, tmp_path, monkeypatch):
     lines = ({"stage": "dru", "step": step, "dru/update": step % 4 == 0, "loss/total": 2} for step in range(1, 100_001))
     (tmp_path / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
     curves = read_curves(tmp_path / "metrics.jsonl")
     assert curves["dru"]["update"].accumulated().values[-1] == 25_000
     assert set(curves["dru"]["update"].averaged().values) == {0.25}
-    sections = chart_history(curves, mrt[1] | {"stages": [{"name": "dru", "steps": 100_000}]})
-    assert [len(chart.lines[0].points) for charts in sections.values() for chart in charts] == [100, 100]
+    drawn = []
+    monkeypatch.setattr(history, "line_chart", lambda title, note, curves: drawn.extend(curves.values()))
+    chart_history(curves, mrt[1] | {"stages": [{"name": "dru", "steps": 100_000}]})
+    assert [len(curve.steps) for curve in drawn] == [100, 100]
 
 
-@pytest.mark.parametrize("values", [[0], [0.3, 0.3], [-2, 7], [1e-9, 3e-9], [5e7, 1]])
-@pytest.mark.parametrize("from_zero", [True, False])
-def test_points_lie_where_the_ticks_say(values, from_zero):
-    steps = np.arange(len(values)) * 40 + 10
-    chart = line_chart("", "", {"a": Curve(steps, np.array(values))}, marks={"chosen": 0}, from_zero=from_zero)
-    points = np.array(chart.lines[0].points)
-    assert ((points >= 0) & (points <= 1)).all() and chart.marks[0][0] == chart.x_ticks[0][0]
-    for places, ticks, expected in zip(points.T, (chart.x_ticks, chart.y_ticks), (steps, values), strict=True):
-        scale = np.polyfit([place for place, _ in ticks], [float(label.replace(",", "")) for _, label in ticks], 1)
-        assert np.polyval(scale, places) == pytest.approx(expected, abs=1e-6 * max(np.abs(expected).max(), 1e-9))
+def test_agreement_is_charted_beside_the_sources_and_not_called_accuracy(mrt):
+    names = ("agreement", "source_agreement", "box_size", "box_count", "score")
+    curves = {"selection": dict.fromkeys(names, Curve(np.array([1.0, 2.0]), np.array([0.4, 0.5])))}
+    together, *others = chart_history(curves, mrt[1] | {"selection": {"step": 2}})["Choice of weights"]
+    assert [name for name, _ in together.keys] == ["adapted detector", "source detector", "chosen, step 2"]
+    assert "without labels" in together.note and "not accuracy" in together.note
+    assert [chart.title for chart in others] == ["Box size", "Box count", "score"]
+
+
+def test_each_detector_is_shown_at_its_own_threshold(mrt, tmp_path):
+    folder, before, after = RunFolder(tmp_path), reference.detector(), reference.detector()
+    folder.metrics.touch()
+    Image.fromarray(reference.inputs()["source.images"][0, 0].permute(1, 2, 0).numpy()).save(tmp_path / "a.png")
+    after.threshold = 0.01
+    scores = before.predict(reference.images("source.images", 0)).logits[-1, 0].sigmoid().amax(-1)
+    counts = [int((scores > threshold).sum()) for threshold in (0.3, 0.01)]
+    write_report(folder, mrt[1], before, after, SMALL, {"target": open_dataset(tmp_path / "a.png")})
+    text = Page(folder.report.read_text()).text
+    assert "own threshold.\nBefore: 0.3. After: 0.01." in text
+    assert counts[0] < counts[1] and re.findall(r"(\d+) found", text) == list(map(str, counts))
 
 
 @pytest.mark.parametrize("recipe", ["mrt", "dru"])

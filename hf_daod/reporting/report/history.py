@@ -9,6 +9,8 @@ from hf_daod.reporting.report.curves import Curve
 Curves = Mapping[str, Curve]
 
 _DECISIONS = {"update": "teacher updated", "wait": "waited", "retrain": "student retrained"}
+_AGREEMENTS = {"agreement": "adapted detector", "source_agreement": "source detector"}
+_RATIOS = {"box_size": "Box size", "box_count": "Box count"}
 
 
 def _averaged(curves: Curves) -> dict[str, Curve]:
@@ -23,7 +25,7 @@ def _validation(curves: Curves, summary: Mapping[str, Any]) -> Iterator[Chart]:
     *earlier, last = summary["stages"]
     began = sum(stage["steps"] for stage in earlier)
     scores = _renamed(curves, {"teacher_AP50": "teacher", "student_AP50": "student"})
-    # The journal has no score from before a stage's first step. Its teacher starts as the detector before it.
+    # The log has no score from before a stage's first step. Its teacher starts as the detector before it.
     if "teacher" in scores and earlier and earlier[-1]["scores"]:
         scores["teacher"] = scores["teacher"].starting_at(began, earlier[-1]["scores"]["AP50"])
     if summary["base_model"]["kind"] != "backbone" and (before := summary["scores"]["before"]):
@@ -38,8 +40,14 @@ def _validation(curves: Curves, summary: Mapping[str, Any]) -> Iterator[Chart]:
 
 def _selection(curves: Curves, summary: Mapping[str, Any]) -> Iterator[Chart]:
     marks = {"chosen": summary["selection"]["step"]} if summary.get("selection") else {}
+    if agreements := _renamed(curves, _AGREEMENTS):
+        note = "From 0 to 1. The reference boxes were made without labels, so this is not accuracy."
+        yield line_chart("Agreement with reference boxes", note, _averaged(agreements), marks=marks, from_zero=False)
     for name, curve in curves.items():
-        yield line_chart(name, "Measured without labels.", {name: curve.averaged()}, marks=marks, from_zero=False)
+        if name not in _AGREEMENTS:
+            title = _RATIOS.get(name, name)
+            note = "As a ratio to the source detector's." if name in _RATIOS else "Measured without labels."
+            yield line_chart(title, note, {title: curve.averaged()}, marks=marks, from_zero=False)
 
 
 def _teaching(groups: dict[str, Curves], classes: list[str], steps: int) -> Iterator[Chart]:

@@ -1,6 +1,5 @@
 """The same images with each detector's boxes."""
 
-import base64
 import io
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -9,7 +8,8 @@ import numpy as np
 from PIL import Image
 
 from hf_daod.core.drawing import draw, grid
-from hf_daod.reporting.report.samples import Finding, Sample
+from hf_daod.core.records import Detections
+from hf_daod.reporting.report.samples import Sample
 
 SHOWN = 6  # images in the report
 _SHEET_COLUMNS = 3
@@ -23,7 +23,7 @@ class Comparison:
 
 
 def compare(
-    samples: Sequence[Sample], findings: Mapping[str, Sequence[Finding]], classes: Sequence[str]
+    samples: Sequence[Sample], findings: Mapping[str, Sequence[Detections]], classes: Sequence[str]
 ) -> list[Comparison]:
     """`findings` are by the detector's title."""
     comparisons = []
@@ -33,8 +33,8 @@ def compare(
         image = image.resize((width, height), Image.Resampling.BICUBIC)
         pictures = {}
         for title, own in findings.items():
-            found = own[index].detections
-            caption = f"{title}: {len(found.labels)} found"
+            found = own[index]
+            caption = f"{title}: {len(found)} found"
             pictures[caption] = draw(image, found.boxes * np.tile(image.size, 2), found.labels, classes, found.scores)
         comparisons.append(Comparison(sample.record.name, pictures))
     return comparisons
@@ -47,7 +47,7 @@ def sheet(comparisons: Sequence[Comparison]) -> Image.Image:
     return grid(images, len(columns), captions)
 
 
-def data_uri(image: Image.Image) -> str:
+def as_jpeg(image: Image.Image) -> bytes:
     content = io.BytesIO()
     image.save(content, "JPEG", quality=88, subsampling=0)  # halved colour would smear the boxes' thin lines
-    return "data:image/jpeg;base64," + base64.b64encode(content.getvalue()).decode()
+    return content.getvalue()

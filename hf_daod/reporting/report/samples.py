@@ -33,8 +33,9 @@ class Sample:
 
 
 @dataclass(frozen=True)
-class Finding:
-    detections: Detections  # the confident ones; corners are fractions of the image
+class Finding(Detections):
+    """Those above the detector's threshold. Corners are fractions of the image."""
+
     features: np.ndarray  # (n, width): the last decoder layer's output for each
 
 
@@ -67,6 +68,7 @@ def find_objects(detector: Detector, preprocessing: Preprocessing, samples: Sequ
     def find(images: Images) -> Iterator[Finding]:
         output = detector(images)
         for found, features in zip(best_classes(output.predictions), output.queries.cpu().numpy(), strict=True):
-            yield Finding(found.above(detector.threshold), features[found.scores > detector.threshold])
+            kept = found.scores > detector.threshold
+            yield Finding(found.boxes[kept], found.labels[kept], found.scores[kept], features[kept])
 
     return in_batches(find, [sample.pixels for sample in samples], preprocessing, detector.device)

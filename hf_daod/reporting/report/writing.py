@@ -1,5 +1,6 @@
 """report.html and before_after.png."""
 
+import base64
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,13 +13,17 @@ from hf_daod.models.detector import Detector
 from hf_daod.models.preprocessing import Preprocessing
 from hf_daod.reporting import facts
 from hf_daod.reporting.report import pictures
-from hf_daod.reporting.report.charts import colour
 from hf_daod.reporting.report.curves import read_curves
-from hf_daod.reporting.report.embedding import embed
+from hf_daod.reporting.report.embedding import chart_features
 from hf_daod.reporting.report.history import chart_history
 from hf_daod.reporting.report.samples import find_objects, take_samples
 
 _EMBEDDED_IMAGES = 24  # of each domain
+_DOMAINS = {"source": "source", "target": "target", "val": "validation"}  # by flag
+
+
+def _data_uri(content: bytes, kind: str) -> str:
+    return f"data:image/{kind};base64,{base64.b64encode(content).decode()}"
 
 
 def write_report(
@@ -31,15 +36,15 @@ def write_report(
 ) -> None:
     """The detectors are in evaluation mode. `datasets` has some of "source", "target" and "val"."""
     detectors = {"Trained": after} if before is None else {"Before": before, "After": after}
-    shown = next(role for role in ("target", "val", "source") if role in datasets)
+    shown = next(_DOMAINS[role] for role in ("target", "val", "source") if role in datasets)
     count = _EMBEDDED_IMAGES if "source" in datasets else pictures.SHOWN
     samples = {
-        role: take_samples(dataset, preprocessing, count, after.device)
+        _DOMAINS[role]: take_samples(dataset, preprocessing, count, after.device)
         for role, dataset in datasets.items()
-        if role in ("source", shown)
+        if _DOMAINS[role] in ("source", shown)
     }
     findings = {
-        title: {role: find_objects(detector, preprocessing, own) for role, own in samples.items()}
+        title: {domain: find_objects(detector, preprocessing, own) for domain, own in samples.items()}
         for title, detector in detectors.items()
     }
     comparisons = pictures.compare(
@@ -49,6 +54,7 @@ def write_report(
         with atomic(folder.picture) as draft:
             pictures.sheet(comparisons).save(draft, "PNG")
 
+    embedded = findings if "source" in datasets else {}
     templates = Environment(
         loader=PackageLoader("hf_daod.reporting.report", "."),
         autoescape=True,
@@ -59,11 +65,13 @@ def write_report(
         summary=summary,
         facts=facts,
         shown=shown,
+        has_source="source" in datasets,
         comparisons=comparisons,
         sections=chart_history(read_curves(folder.metrics), summary),
-        embeddings={title: embed(own) for title, own in findings.items()} if "source" in datasets else {},
-        colour=colour,
-        data_uri=pictures.data_uri,
+        embeddings=[chart for title, own in embedded.items() for chart in chart_features(title, own, after.classes)],
+        thresholds={title: detector.threshold for title, detector in detectors.items()},
+        as_jpeg=pictures.as_jpeg,
+        data_uri=_data_uri,
     )
     with atomic(folder.report) as draft:
         draft.write_text(page, encoding="utf-8", errors="replace")  # a file's name need not be valid text
