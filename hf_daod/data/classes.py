@@ -2,6 +2,7 @@
 
 import logging
 import unicodedata
+from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import count
@@ -91,13 +92,35 @@ def _renamed(classes: Sequence[str], class_map: ClassMap) -> list[str | None]:
     return [by_key.get(class_key(name), name) for name in classes]
 
 
-class MatchedDataset(Dataset):
+class MappedDataset(Dataset):
+    """Another dataset, with each record changed as it is read."""
+
+    def __init__(self, original: Dataset) -> None:
+        self.original, self.name, self.format, self.size = original, original.name, original.format, original.size
+        self.splits, self.problems = original.splits, original.problems
+
+    @abstractmethod
+    def mapped(self, record: Record) -> Record: ...
+
+    def __iter__(self) -> Iterator[Record]:
+        return map(self.mapped, self.original)
+
+    def endless(
+        self, seed: int, cursor: Cursor = None, shard: tuple[int, int] = (0, 1)
+    ) -> Iterator[tuple[Record, Cursor]]:
+        for record, after in self.original.endless(seed, cursor, shard):
+            yield self.mapped(record), after
+
+    def missing_images(self) -> list[Path]:
+        return self.original.missing_images()
+
+
+class MatchedDataset(MappedDataset):
     """Another dataset with its labels renumbered by a table from `new_labels`."""
 
     def __init__(self, original: Dataset, classes: tuple[str, ...], labels: np.ndarray) -> None:
-        self.original, self.labels, self.classes = original, labels, classes
-        self.name, self.format, self.size = original.name, original.format, original.size
-        self.splits, self.problems = original.splits, original.problems
+        super().__init__(original)
+        self.labels, self.classes = labels, classes
         own: list[int | str | None] = [None] * len(classes)
         for name, id_, label in zip(original.classes, original.category_ids, labels[:-1], strict=True):
             # Of merged classes, the one that kept its name gives the id.
@@ -105,19 +128,7 @@ class MatchedDataset(Dataset):
                 own[label] = id_
         self.category_ids = assign_ids(own, reserved=original.category_ids)
 
-    def __iter__(self) -> Iterator[Record]:
-        return map(self._relabelled, self.original)
-
-    def endless(
-        self, seed: int, cursor: Cursor = None, shard: tuple[int, int] = (0, 1)
-    ) -> Iterator[tuple[Record, Cursor]]:
-        for record, after in self.original.endless(seed, cursor, shard):
-            yield self._relabelled(record), after
-
-    def missing_images(self) -> list[Path]:
-        return self.original.missing_images()
-
-    def _relabelled(self, record: Record) -> Record:
+    def mapped(self, record: Record) -> Record:
         if record.annotations is None:
             return record
         objects = replace(record.annotations, labels=self.labels[record.annotations.labels])

@@ -2,8 +2,8 @@
 
 import itertools
 import logging
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,8 +11,9 @@ import msgspec
 import numpy as np
 
 from hf_daod.core.errors import UserError
-from hf_daod.core.records import Cursor, Dataset, Detections, Record
-from hf_daod.data.classes import NO_CLASS, ClassMap, label_table
+from hf_daod.core.grouping import grouped
+from hf_daod.core.records import Dataset, Detections, Record
+from hf_daod.data.classes import NO_CLASS, ClassMap, MappedDataset, label_table
 from hf_daod.data.cleaning import clean_boxes, log_problems
 from hf_daod.data.coco_schema import Box, Category, Image, look_up, pixel_corners, rows_by_id
 from hf_daod.data.indexed import IndexedDataset
@@ -78,18 +79,16 @@ def _read(path: str, classes: Sequence[str], class_map: ClassMap, threshold: flo
     return dict(zip(by_name, map(found.only, by_image), strict=False))
 
 
-class ExternallyLabelled(Dataset):
+class ExternallyLabelled(MappedDataset):
     """Unlabelled images, each with the detections of the file name that ends like its own."""
 
     def __init__(
         self, images: Dataset, path: str, classes: Sequence[str], class_map: ClassMap, threshold: float
     ) -> None:
-        self.images, self.path, self.classes, self.category_ids = images, path, (), ()
-        self.name, self.format, self.size = images.name, images.format, images.size
+        super().__init__(images)
+        self.path, self.classes, self.category_ids = path, (), ()
         self._found = _read(path, classes, class_map, threshold)
-        self._by_last_part = defaultdict(list)
-        for file_name in self._found:
-            self._by_last_part[file_name.rpartition("/")[2]].append(file_name)
+        self._by_last_part = grouped((name.rpartition("/")[2], name) for name in self._found)
         claimed, tried = dict[str, str](), 0
         for record in itertools.islice(
             images, None if isinstance(images, IndexedDataset) else _STREAMED_IMAGES_TO_MATCH
@@ -111,14 +110,6 @@ class ExternallyLabelled(Dataset):
             raise UserError(f"In --pseudo_labels {self.path}, both {names[0]} and {names[1]} could be {own}. Keep one.")
         return names[0] if names else None
 
-    def _labelled(self, record: Record) -> Record:
+    def mapped(self, record: Record) -> Record:
         name = self._name_of(record.name)
         return record if name is None else replace(record, hints=self._found[name])
-
-    def __iter__(self) -> Iterator[Record]:
-        return map(self._labelled, self.images)
-
-    def endless(
-        self, seed: int, cursor: Cursor = None, shard: tuple[int, int] = (0, 1)
-    ) -> Iterator[tuple[Record, Cursor]]:
-        return ((self._labelled(record), after) for record, after in self.images.endless(seed, cursor, shard))

@@ -47,7 +47,11 @@ class Header(NamedTuple):
 
 def is_image_name(name: str) -> bool:
     """Whether a path with forward slashes names an image, and not a file that an operating system left beside one."""
-    return name.lower().endswith(IMAGE_SUFFIXES) and not any(map(is_hidden, name.split("/")))
+    return name.lower().endswith(IMAGE_SUFFIXES) and is_visible(name)
+
+
+def is_visible(path: str) -> bool:
+    return not any(map(is_hidden, path.split("/")))
 
 
 def is_hidden(part: str) -> bool:

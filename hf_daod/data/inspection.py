@@ -18,7 +18,7 @@ from hf_daod.core.records import Dataset, Record
 from hf_daod.data.cleaning import box_areas
 from hf_daod.data.formats.kitti import DONT_CARE
 from hf_daod.data.images import UnreadableImage, decode, image_size
-from hf_daod.data.opening import DEFAULT_OPTIONS, open_dataset
+from hf_daod.data.opening import open_dataset
 from hf_daod.data.options import DataOptions
 from hf_daod.data.splits import ALL_SPLITS
 
@@ -88,7 +88,7 @@ class Inspection:
         return facts if self.problems else [*facts, ("problems", "none")]
 
 
-def inspect(data: str | Path, options: DataOptions = DEFAULT_OPTIONS, sheet: Path | None = None) -> Inspection:
+def inspect(data: str | Path, options: DataOptions = DataOptions(), sheet: Path | None = None) -> Inspection:
     """Go through the data once: all splits, unless the options name some. `sheet` gets a sample with boxes drawn."""
     dataset = open_dataset(data, replace(options, split=options.split or ALL_SPLITS), partly_labelled=True)
     survey = _Survey()

@@ -35,12 +35,11 @@ _LABELLED_FORMATS = {
 _BARE = "images"
 _FORMATS = {**_LABELLED_FORMATS, _BARE: folder.find}
 _TRIED_IMAGES = 8
-DEFAULT_OPTIONS = DataOptions()
 
 
 def open_dataset(
     location: str | Path,
-    options: DataOptions = DEFAULT_OPTIONS,
+    options: DataOptions = DataOptions(),
     *,
     purpose: Purpose = "train",
     labels: bool = True,

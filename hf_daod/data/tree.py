@@ -1,12 +1,12 @@
 """The files below a dataset's folder, listed once for all readers."""
 
 import os
-from collections import defaultdict
 from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
 
 from hf_daod.core.errors import UserError
+from hf_daod.core.grouping import grouped
 from hf_daod.data.images import is_hidden, is_image_name
 
 MAX_DEPTH = 32
@@ -43,10 +43,7 @@ class Tree:
 
     def by_folder(self, suffix: str) -> dict[str, list[str]]:
         """The files with this suffix in each folder that has any."""
-        folders = defaultdict(list)
-        for path in self.ending(suffix):
-            folders[path.rpartition("/")[0]].append(path)
-        return folders
+        return grouped((path.rpartition("/")[0], path) for path in self.ending(suffix))
 
     def folders_of(self, path: str) -> list[str]:
         """The names of the folders between the root and a file."""

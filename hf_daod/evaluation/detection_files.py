@@ -3,7 +3,7 @@
 import logging
 import math
 import re
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -11,6 +11,7 @@ import msgspec
 import numpy as np
 
 from hf_daod.core.errors import UserError
+from hf_daod.core.grouping import grouped
 from hf_daod.core.records import Dataset, Detections
 from hf_daod.data.classes import NO_CLASS, MatchedDataset, class_key
 from hf_daod.data.coco_schema import Result, pixel_corners
@@ -89,9 +90,7 @@ def _coco_rows(path: str | Path, ids: Sequence[int | str]) -> Iterator[_Row]:
 
 def _scalabel_rows(path: str | Path, names: Sequence[str]) -> Iterator[_Row]:
     """Frames go by file name. Those of other images are skipped, since a filter may have left them out."""
-    namesakes = defaultdict(list)
-    for place, name in enumerate(names):
-        namesakes[name.rpartition("/")[2]].append(place)
+    namesakes = grouped((name.rpartition("/")[2], place) for place, name in enumerate(names))
     frames, skipped = read_frames(path), 0
     for frame in frames:
         name = frame.name.replace("\\", "/")

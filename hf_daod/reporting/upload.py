@@ -30,11 +30,6 @@ _ABSOLUTE_PATH = re.compile(r"(?<![\w/.<>)\]}-])(/[\w.-]{1,100})/[^\s\"'`]*")
 _USUAL_ROOTS = {"/home", "/Users", "/mnt", "/data", "/scratch", "/content", "/kaggle", "/workspace"}
 
 
-def check_access(repo: str, public: bool) -> None:
-    """Raise unless a push to `repo` would be accepted. Creates it, empty: the Hub has no other test of that right."""
-    _prepare(repo, public)
-
-
 def push(folder: Path, repo: str, public: bool = False) -> str:
     """Upload a model folder, or a run's `model/`, in one commit. Returns the repository's URL."""
     folder = Path(folder)
@@ -42,7 +37,7 @@ def push(folder: Path, repo: str, public: bool = False) -> str:
     command = shlex.join(["hf-daod", "push", str(folder.absolute()), repo] + (["--public"] if public else []))
     retry = f"The model is intact. To upload it, run: {command}"
     try:
-        url = _prepare(repo, public)
+        url = check_access(repo, public)
     except UserError as error:
         raise UserError(f"{error}\n{retry}") from error
     try:
@@ -53,7 +48,8 @@ def push(folder: Path, repo: str, public: bool = False) -> str:
     return str(url)
 
 
-def _prepare(repo: str, public: bool) -> RepoUrl:
+def check_access(repo: str, public: bool) -> RepoUrl:
+    """Raise unless a push to `repo` would be accepted. Creates it, empty: the Hub has no other test of that right."""
     if get_token() is None:
         raise UserError(f"Pushing to {repo} needs a Hub token, and there is none. {_LOG_IN}")
     api = HfApi()

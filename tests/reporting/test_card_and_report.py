@@ -11,6 +11,7 @@ import pytest
 import torch
 from huggingface_hub import ModelCard
 from markdown_it import MarkdownIt
+from matplotlib.axes import Axes
 from PIL import Image
 
 from hf_daod import UserError
@@ -21,7 +22,6 @@ from hf_daod.models.preprocessing import Preprocessing, size_rule
 from hf_daod.recipe.catalog import load_recipe
 from hf_daod.recipe.parsing import parse
 from hf_daod.reporting.card import write_card
-from hf_daod.reporting.report import history
 from hf_daod.reporting.report.curves import Curve, read_curves
 from hf_daod.reporting.report.history import chart_history
 from hf_daod.reporting.report.samples import take_samples
@@ -161,9 +161,9 @@ def test_a_long_journal_is_drawn_with_few_points_and_exact_totals(mrt, tmp_path,
     assert curves["dru"]["update"].accumulated().values[-1] == 25_000
     assert set(curves["dru"]["update"].averaged().values) == {0.25}
     drawn = []
-    monkeypatch.setattr(history, "line_chart", lambda title, note, curves: drawn.extend(curves.values()))
+    monkeypatch.setattr(Axes, "plot", lambda _, steps, *style, **colour: drawn.append(len(steps)))
     chart_history(curves, mrt[1] | {"stages": [{"name": "dru", "steps": 100_000}]})
-    assert [len(curve.steps) for curve in drawn] == [100, 100]
+    assert drawn == [100, 100]
 
 
 def test_agreement_is_charted_beside_the_sources_and_not_called_accuracy(mrt):

@@ -157,7 +157,7 @@ def _read(files: list[str], whole_split: bool, split: str, tree: Tree) -> Listin
     arrays = cached_arrays("bdd100k", files, derive) if large else derive()
     names = [name.decode() for name in arrays["names"].tolist()]
     return Listing(
-        paths=locate_images(names, file, split, tree) if names else [],
+        paths=locate_images(names, file, split, tree),
         objects=objects_from_arrays(arrays) if len(arrays["owners"]) else None,
         stated_sizes=arrays["sizes"],
         attributes={

@@ -1,7 +1,7 @@
 """COCO's JSON: as published, as Roboflow exports it, and with `*_cocostyle.json` apart from the images."""
 
 import re
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -10,6 +10,7 @@ import msgspec
 import numpy as np
 
 from hf_daod.core.errors import UserError
+from hf_daod.core.grouping import grouped
 from hf_daod.core.records import Annotations
 from hf_daod.data.coco_schema import Annotation, Category, Image, look_up, pixel_corners, rows_by_id
 from hf_daod.data.filters import names_value, parse_filter
@@ -63,11 +64,8 @@ def json_candidates(tree: Tree) -> list[str]:
 
 def files_by_split(files: Sequence[str], tree: Tree) -> dict[str, list[str]]:
     """Label files by split. Among several, a file that names no split is one by its own stem."""
-    groups = defaultdict(list)
-    for file in files:
-        split = split_of_stem(stem_of(file)) or split_of_folders(tree.folders_of(file))
-        groups[split or (stem_of(file) if len(files) > 1 else NO_SPLIT)].append(file)
-    return dict(groups)
+    named = {file: split_of_stem(stem_of(file)) or split_of_folders(tree.folders_of(file)) for file in files}
+    return grouped((named[file] or (stem_of(file) if len(files) > 1 else NO_SPLIT), file) for file in files)
 
 
 def only_file(files: Sequence[str]) -> str:
@@ -97,7 +95,7 @@ def _read(files: list[str], split: str, tree: Tree, options: DataOptions, labels
         entries = read_json(file, _Attributes, "COCO's format").images
         attributes = attribute_columns([_attributes(entries[row]) for row in order])
     return Listing(
-        paths=locate_images([image.file_name for image in images], file, split, tree) if images else [],
+        paths=locate_images([image.file_name for image in images], file, split, tree),
         objects=_objects(content, rows, file) if labels and content.annotations else None,
         ids=[image.id for image in images],
         stated_sizes=np.array([(image.width or 0, image.height or 0) for image in images]).reshape(-1, 2),

@@ -1,10 +1,10 @@
 """Images without labels: a folder, nested or not, or one file."""
 
 import logging
-from collections import defaultdict
 from collections.abc import Iterable
 from functools import partial
 
+from hf_daod.core.grouping import grouped
 from hf_daod.data.images import is_image_name
 from hf_daod.data.listing import NO_SPLIT, Listing, Readers
 from hf_daod.data.options import DataOptions
@@ -51,11 +51,9 @@ def group_by_split(paths: Iterable[str], tree: Tree) -> dict[str, list[str]]:
     split_of = {
         folder: split_of_folders(tree.folders_of(f"{folder}/")) for folder in {p.rpartition("/")[0] for p in paths}
     }
-    groups = defaultdict(list)
-    for path in paths:
-        groups[split_of[path.rpartition("/")[0]]].append(path)
+    groups = grouped((split_of[path.rpartition("/")[0]], path) for path in paths)
     if NO_SPLIT in groups and len(groups) <= 2:
         return {NO_SPLIT: paths}
     if strays := groups.pop(NO_SPLIT, None):
         logger.warning("Leaving out %d files that lie in no split's folder, such as %s.", len(strays), strays[0])
-    return dict(groups)
+    return groups

@@ -1,12 +1,12 @@
 """Find the images that one label file names."""
 
 import os
-from collections import defaultdict
 from collections.abc import Sequence
 from itertools import product
 from pathlib import Path
 
 from hf_daod.core.errors import UserError
+from hf_daod.core.grouping import grouped
 from hf_daod.data.formats.folder import main_images
 from hf_daod.data.splits import split_of_folders, split_role
 from hf_daod.data.tree import Tree
@@ -17,6 +17,8 @@ _SAMPLE = 16  # names tried in each likely folder
 
 def locate_images(names: Sequence[str], label_file: str, split: str, tree: Tree) -> list[str]:
     """A path for each name. That of an image that is nowhere lies where the others are, or beside the label file."""
+    if not names:
+        return []
     names = [name.replace("\\", "/") for name in names]
     sample = names[:: max(1, len(names) // _SAMPLE)]
     hits = {
@@ -47,19 +49,14 @@ def _likely_folders(label_file: Path, split: str, tree: Tree) -> list[str]:
 def _of_split(images: list[str], split: str, tree: Tree) -> list[str]:
     """The images in the split's folders, or else in no split's. Another split's may be others of the same names."""
     role = split_role(split)
-    by_role = defaultdict(list)
-    for path in images:
-        by_role[split_role(split_of_folders(tree.folders_of(path)))].append(path)
-    return by_role[role] or by_role[None] if role else images
+    by_role = grouped((split_role(split_of_folders(tree.folders_of(path))), path) for path in images)
+    return by_role.get(role) or by_role.get(None, []) if role else images
 
 
 def _search(paths: list[str], names: list[str], images: list[str], label_file: str) -> list[str]:
     """Replace each path that doesn't exist by the image whose path ends most like the name."""
-    by_ending = defaultdict(list)
     depth = min(max(name.count("/") for name in names) + 1, 3)
-    for image in images:
-        for ending in _endings(image, depth):
-            by_ending[ending].append(image)
+    by_ending = grouped((ending, image) for image in images for ending in _endings(image, depth))
 
     def search(path: str, name: str) -> str:
         found = next((by_ending[ending] for ending in _endings(name, depth) if ending in by_ending), [path])

@@ -9,6 +9,7 @@ from xml.parsers.expat import ErrorString
 import numpy as np
 
 from hf_daod.core.errors import UserError
+from hf_daod.core.grouping import grouped
 from hf_daod.data.formats.folder import main_images
 from hf_daod.data.formats.pairing import Pairs, pair_files, paired_readers
 from hf_daod.data.label_files import parse_numbers, read_bytes, read_head, read_lines
@@ -38,9 +39,7 @@ def _holds_labels(folder: str, files: list[str]) -> bool:
 
 def _listed_splits(pairs: Pairs, tree: Tree) -> dict[str, list[str]]:
     """A listed image that is absent joins `pairs`, so that it is reported with the missing ones."""
-    by_stem = defaultdict(list)
-    for image in pairs:
-        by_stem[stem_of(image)].append(image)
+    by_stem = grouped((stem_of(image), image) for image in pairs)
     splits = defaultdict(list)
     for file in tree.ending(".txt"):
         dataset, found, _ = file.rpartition("/ImageSets/Main/")

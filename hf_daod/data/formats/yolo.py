@@ -158,8 +158,7 @@ def _resolve(entry: str, base: str, split: str, config: Path) -> Path:
 
 
 def _listed_images(file: str, split: str, tree: Tree) -> list[str]:
-    names = [line for _, line in read_lines(file)]
-    return locate_images(names, file, split, tree) if names else []
+    return locate_images([line for _, line in read_lines(file)], file, split, tree)
 
 
 def _read_list(file: str, split: str, tree: Tree, schema: Callable[[], _Schema], labels: bool) -> Listing:

@@ -17,6 +17,7 @@ from fsspec.utils import glob_translate
 from huggingface_hub import DatasetCard
 
 from hf_daod.core.errors import UserError
+from hf_daod.core.grouping import grouped
 from hf_daod.data.options import DataOptions
 from hf_daod.data.splits import Purpose, choose_splits, split_of_folders
 from hf_daod.data.streams.stores import Store
@@ -44,13 +45,13 @@ def subset_files(store: Store, subset: str | None) -> tuple[list[str], Splits]:
 
 def splits_by_name(paths: Sequence[str]) -> Splits:
     """For parquet files and archives: `train/0.tar`, `val.zip`, `data/foggy-00000-of-00002.parquet`."""
-    shards = _grouped(
+    shards = grouped(
         (match[1], path) for path in paths if path.startswith("data/") and (match := _SHARD.fullmatch(path))
     )
     if shards:
         return shards
     for rules in (DEFAULT_PATTERNS_SPLIT_IN_DIR_NAME, DEFAULT_PATTERNS_SPLIT_IN_FILENAME):
-        if found := _grouped(
+        if found := grouped(
             (str(split), path) for split, patterns in rules.items() for path in _matching(paths, patterns)
         ):
             return found
@@ -59,7 +60,7 @@ def splits_by_name(paths: Sequence[str]) -> Splits:
 
 def splits_by_folder(paths: Iterable[str]) -> Splits:
     """For images, whose own names say nothing: `train_1.jpg` may show a train."""
-    return _grouped((split, path) for path in paths if (split := split_of_folders(path.split("/")[:-1])))
+    return grouped((split, path) for path in paths if (split := split_of_folders(path.split("/")[:-1])))
 
 
 def chosen_splits(splits: Splits, paths: Sequence[str], options: DataOptions, purpose: Purpose, where: str) -> Splits:
@@ -94,10 +95,3 @@ def _config(store: Store, subset: str | None) -> Mapping[str, Any]:
 def _matching(paths: Iterable[str], patterns: Iterable[str]) -> list[str]:
     rule = re.compile("|".join(glob_translate(posixpath.normpath(pattern)) for pattern in patterns))
     return list(filter(rule.fullmatch, paths))
-
-
-def _grouped(pairs: Iterable[tuple[str, str]]) -> Splits:
-    splits: Splits = {}
-    for split, path in pairs:
-        splits.setdefault(split, []).append(path)
-    return splits

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
-from hf_daod.data.images import is_hidden
 from hf_daod.data.tree import files_by_folder
 
 CONTAINERS = {".parquet": "parquet", ".tar": "webdataset", ".zip": "zip"}  # the format of each suffix
@@ -22,10 +21,6 @@ def is_label_file(path: str) -> bool:
     """Whether this may be an annotation file of COCO, VOC, YOLO and their like."""
     name = PurePosixPath(path).name.lower()
     return name.endswith(_LABEL_SUFFIXES) and not name.startswith(_DESCRIPTIONS)
-
-
-def is_visible(path: str) -> bool:
-    return not any(map(is_hidden, path.split("/")))
 
 
 def walk(folder: Path) -> Iterator[str]:

@@ -13,8 +13,9 @@ from huggingface_hub.errors import HFValidationError
 from huggingface_hub.utils import validate_repo_id
 
 from hf_daod.core.errors import UserError
+from hf_daod.data.images import is_visible
 from hf_daod.data.streams.fetching import fetch
-from hf_daod.data.streams.paths import FIFTYONE_INDEX, is_visible, walk
+from hf_daod.data.streams.paths import FIFTYONE_INDEX, walk
 
 _REQUEST_BYTES = 16 << 20  # the most that a dropped connection can cost
 

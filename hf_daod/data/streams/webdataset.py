@@ -9,10 +9,9 @@ from itertools import islice
 from typing import Any
 
 from hf_daod.core.errors import UserError
-from hf_daod.data.images import is_image_name
+from hf_daod.data.images import is_image_name, is_visible
 from hf_daod.data.options import DataOptions
 from hf_daod.data.streams.objects import Objects, read_objects
-from hf_daod.data.streams.paths import is_visible
 from hf_daod.data.streams.rows import BLOCK_BYTES, BLOCK_ROWS, BUFFER_BYTES, Key, Layout, Place, Row, own_id
 from hf_daod.data.streams.stores import Store
 

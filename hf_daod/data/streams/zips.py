@@ -7,8 +7,7 @@ import zlib
 from collections.abc import Sequence
 
 from hf_daod.core.errors import UserError
-from hf_daod.data.images import UnreadableImage, is_image_name
-from hf_daod.data.streams.paths import is_visible
+from hf_daod.data.images import UnreadableImage, is_image_name, is_visible
 from hf_daod.data.streams.stores import Store
 
 _HEADER = struct.Struct("<26xHH")  # a member's local header, which ends with the lengths of its name and extra field

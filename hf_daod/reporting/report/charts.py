@@ -65,6 +65,7 @@ def line_chart(
     from_zero: bool = True,
 ) -> Chart:
     """Curves named after `classes` take their colours. Of too many, the highest are drawn. `marks` are steps."""
+    curves = {name: curve.averaged() for name, curve in curves.items()}
     if len(curves) > len(COLOURS):
         note += f" The {len(COLOURS)} highest of {len(curves)} are drawn."
         highest = sorted(curves, key=lambda name: curves[name].values.mean())[-len(COLOURS) :]

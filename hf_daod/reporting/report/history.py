@@ -13,10 +13,6 @@ _AGREEMENTS = {"agreement": "adapted detector", "source_agreement": "source dete
 _RATIOS = {"box_size": "Box size", "box_count": "Box count"}
 
 
-def _averaged(curves: Curves) -> dict[str, Curve]:
-    return {name: curve.averaged() for name, curve in curves.items()}
-
-
 def _renamed(curves: Curves, names: Mapping[str, str]) -> dict[str, Curve]:
     return {title: curves[name] for name, title in names.items() if name in curves}
 
@@ -42,39 +38,39 @@ def _selection(curves: Curves, summary: Mapping[str, Any]) -> Iterator[Chart]:
     marks = {"chosen": summary["selection"]["step"]} if summary.get("selection") else {}
     if agreements := _renamed(curves, _AGREEMENTS):
         note = "From 0 to 1. The reference boxes were made without labels, so this is not accuracy."
-        yield line_chart("Agreement with reference boxes", note, _averaged(agreements), marks=marks, from_zero=False)
+        yield line_chart("Agreement with reference boxes", note, agreements, marks=marks, from_zero=False)
     for name, curve in curves.items():
         if name not in _AGREEMENTS:
             title = _RATIOS.get(name, name)
             note = "As a ratio to the source detector's." if name in _RATIOS else "Measured without labels."
-            yield line_chart(title, note, {title: curve.averaged()}, marks=marks, from_zero=False)
+            yield line_chart(title, note, {title: curve}, marks=marks, from_zero=False)
 
 
 def _teaching(groups: dict[str, Curves], classes: list[str], steps: int) -> Iterator[Chart]:
     if counts := groups.pop("pseudo_labels_by_class", None):
         note = "Boxes per image. A class that falls to zero is being forgotten."
-        yield line_chart("Pseudo-labels by class", note, _averaged(counts), classes)
+        yield line_chart("Pseudo-labels by class", note, counts, classes)
     if counts := groups.pop("pseudo_labels", None):
         counts = _renamed(counts, {"per_image": "teacher", "historical_per_image": "historical student"})
         note = "Boxes per image. They should settle near the true number."
-        yield line_chart("Pseudo-labels of all classes", note, _averaged(counts))
+        yield line_chart("Pseudo-labels of all classes", note, counts)
     dru = groups.pop("dru", {})
     if decisions := {name: curve.accumulated() for name, curve in _renamed(dru, _DECISIONS).items()}:
         yield line_chart("DRU's decisions", "Steps so far that ended in each.", decisions)
     if doubts := _renamed(dru, {"uncertainty_before": "before the step", "uncertainty_after": "after the step"}):
         note = "The variance of its logits across decoder layers."
-        yield line_chart("The student's uncertainty", note, _averaged(doubts), from_zero=False)
+        yield line_chart("The student's uncertainty", note, doubts, from_zero=False)
     if thresholds := groups.pop("threshold", None):
         thresholds = {name: curve.held_until(steps) for name, curve in thresholds.items()}
         note = "The score that a pseudo-label must pass."
-        yield line_chart("Thresholds by class", note, _averaged(thresholds), classes, from_zero=False)
+        yield line_chart("Thresholds by class", note, thresholds, classes, from_zero=False)
 
 
 def _losses(curves: Curves, summary: Mapping[str, Any]) -> Iterator[Chart]:
     first = 0
     for stage in summary["stages"]:
         own = {name: curve.between(first, first + stage["steps"]) for name, curve in curves.items()}
-        own = _averaged({name: curve for name, curve in own.items() if curve.values.any()})
+        own = {name: curve for name, curve in own.items() if curve.values.any()}
         if "total" in own:
             yield line_chart(f"Loss in {stage['name']}", "The sum of all terms.", {"total": own.pop("total")})
         if own:
@@ -90,6 +86,6 @@ def chart_history(curves: Mapping[str, Curves], summary: Mapping[str, Any]) -> d
         "Choice of weights": list(_selection(groups.pop("selection", {}), summary)),
         "Teaching": list(_teaching(groups, summary["classes"], summary["steps"])),
         "Losses": list(_losses(groups.pop("loss", {}), summary)),
-        "Other values": [line_chart(group, "", _averaged(own)) for group, own in groups.items()],
+        "Other values": [line_chart(group, "", own) for group, own in groups.items()],
     }
     return {title: charts for title, charts in sections.items() if charts}
