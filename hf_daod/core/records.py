@@ -50,6 +50,11 @@ class Detections:
     def only(self, kept: np.ndarray) -> "Detections":
         return Detections(self.boxes[kept], self.labels[kept], self.scores[kept])
 
+    def by_image(self, owners: np.ndarray, rows: np.ndarray, images: int) -> list["Detections"]:
+        """These `rows` of many images' detections, for each image. `owners` (n,) is the image of every row."""
+        rows = rows[np.argsort(owners[rows], kind="stable")]
+        return list(map(self.only, np.split(rows, np.searchsorted(owners[rows], np.arange(1, images)))))
+
     def above(self, thresholds: float | np.ndarray) -> "Detections":
         """One threshold, or one for each class."""
         return self.only(self.scores > (thresholds[self.labels] if isinstance(thresholds, np.ndarray) else thresholds))
@@ -67,6 +72,7 @@ class Record:
     image: Path | bytes | Callable[[], bytes]  # a file, its content, or a function that fetches the content
     annotations: Annotations | None  # None when the data has no labels or was opened without them
     hints: Detections | None = None  # another model's detections on a target image, with boxes relative to it
+    size: tuple[int, int] | None = None  # width and height, where opening the labels has told them
 
 
 class Dataset(ABC):
@@ -79,6 +85,8 @@ class Dataset(ABC):
     size: int | None  # images; None for a stream of unknown length
     splits: Mapping[str, int | None] = MappingProxyType({})  # images of each split that was read, where it has splits
     problems: Mapping[str, int] = MappingProxyType({})  # how often each flaw was met; a stream counts as it is read
+    # The first files that a problem concerns, by their path inside the data. They may be private, unlike the counts.
+    problem_files: Mapping[str, Sequence[str]] = MappingProxyType({})
 
     def missing_images(self) -> list[Path]:
         """The image files that the data lists and that don't exist. A stream can't tell beforehand."""
