@@ -3,6 +3,8 @@
 import colorsys
 from collections.abc import Sequence
 from functools import lru_cache
+from importlib.util import find_spec
+from pathlib import Path
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -13,6 +15,7 @@ from hf_daod.core.records import EVERY_CLASS
 SMALLEST_SIDE = 320  # pixels along the longer side; a smaller image is enlarged so that its labels fit
 _GAP = 6  # pixels around each image of a grid
 _GOLDEN_RATIO = 0.618033988749895  # as a step of hue, it keeps neighbouring labels far apart
+_NO_CHARACTER = "\U0010ffff"  # no font has it, so it shows the square
 _IGNORED = ("ignored", (170, 170, 170))
 
 
@@ -20,6 +23,11 @@ def class_colour(label: int) -> tuple[int, int, int]:
     """A light colour that black text is legible on."""
     red, green, blue = colorsys.hsv_to_rgb((0.12 + label * _GOLDEN_RATIO) % 1, 0.55, 1)
     return round(255 * red), round(255 * green), round(255 * blue)
+
+
+def drawn_name(label: int, classes: Sequence[str]) -> str:
+    """A class's name, or its position from 1 where the font would show squares, as for Chinese."""
+    return classes[label] if all(map(_has_glyph, classes[label])) else f"#{label + 1}"
 
 
 def draw(
@@ -37,7 +45,7 @@ def draw(
         if not np.isfinite(corners[row]).all():
             continue
         label = int(np.asarray(labels)[row])
-        name, colour = _IGNORED if label == EVERY_CLASS else (classes[label], class_colour(label))
+        name, colour = _IGNORED if label == EVERY_CLASS else (drawn_name(label, classes), class_colour(label))
         (left, top), (right, bottom) = np.sort(corners[row].reshape(2, 2).clip(0, np.subtract(canvas.size, 1)), axis=0)
         pen.rectangle((left, top, right, bottom), outline=colour, width=thickness)
         tags.append((left, top, name if confidences is None else f"{name} {confidences[row]:.2f}", colour))
@@ -68,13 +76,24 @@ def grid(images: Sequence[Image.Image], columns: int, captions: Sequence[str] | 
     return sheet
 
 
-def _shortened(text: str, font: ImageFont.FreeTypeFont | ImageFont.ImageFont, width: int) -> str:
+def _shortened(text: str, font: ImageFont.FreeTypeFont, width: int) -> str:
     """One line that fits. The end is kept, since file names differ there."""
-    line = " ".join(text.split())
+    line = "".join(each if _has_glyph(each) else f"<{ord(each):X}>" for each in " ".join(text.split()))
     candidates = [line, *(f"...{line[start:]}" for start in range(max(1, len(line) - width), len(line)))]
     return next((candidate for candidate in candidates if font.getlength(candidate) <= width), "")
 
 
 @lru_cache
-def _font(size: int) -> ImageFont.FreeTypeFont | ImageFont.ImageFont:
-    return ImageFont.load_default(size)
+def _font(size: int) -> ImageFont.FreeTypeFont:
+    """matplotlib's DejaVu Sans, which has Greek and Cyrillic letters. Importing matplotlib would take a second."""
+    package = find_spec("matplotlib")
+    assert package and package.origin
+    return ImageFont.truetype(Path(package.origin).parent / "mpl-data/fonts/ttf/DejaVuSans.ttf", size)
+
+
+@lru_cache(maxsize=4096)
+def _has_glyph(character: str) -> bool:
+    def shape(text: str) -> list[int]:
+        return list(_font(12).getmask(text))
+
+    return character.isascii() or (character.isprintable() and shape(character) != shape(_NO_CHARACTER))

@@ -1,17 +1,22 @@
 """Flags from signatures and dataclasses, so that each option is described once."""
 
 import argparse
+import os
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from jsonargparse import ArgumentParser, set_parsing_settings
+from jsonargparse.typing import register_type
 
 from hf_daod.core.errors import UserError, suggestion
 
 
 def new_parser(name: str, description: str | None) -> ArgumentParser:
     set_parsing_settings(docstring_parse_attribute_docstrings=True)
+    # The parser reads each value as YAML first, and would make a path of the mapping in `Site A: night`.
+    # Refused that, it takes the text as it was typed.
+    register_type(os.PathLike, deserializer=os.fspath)
     return ArgumentParser(prog=f"hf-daod {name}", description=description, exit_on_error=False, allow_abbrev=False)
 
 

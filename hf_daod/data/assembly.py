@@ -10,21 +10,25 @@ import numpy as np
 
 from hf_daod.core.records import Annotations
 from hf_daod.data.classes import assign_ids, distinct_names, new_labels
+from hf_daod.data.cleaning import FILES_NAMED
 from hf_daod.data.frames import place_objects
 from hf_daod.data.indexed import FileDataset, PackedAnnotations
 from hf_daod.data.listing import NO_SPLIT, Listing, Objects
 from hf_daod.data.tree import Tree
 
 
-def assemble(listings: Mapping[str, Listing], format: str, tree: Tree) -> FileDataset:
-    """An image in two splits, as with `train` and `trainval`, comes once."""
+def assemble(
+    listings: Mapping[str, Listing], format: str, tree: Tree, faulty: Mapping[str, Sequence[str]]
+) -> FileDataset:
+    """An image in two splits, as with `train` and `trainval`, comes once. `faulty` has the files of more problems."""
     parts = _without_repeats(listings)
     problems: Counter[str] = sum((listing.problems for listing in parts.values()), Counter())
     paths: list[str] = []
-    placed = []
+    placed, sizes = [], np.zeros((sum(len(listing.paths) for listing in parts.values()), 2), np.int32)
     for listing in parts.values():
         if listing.objects is not None:
-            objects = place_objects(listing, listing.objects, problems)
+            objects, own_sizes = place_objects(listing, listing.objects, problems)
+            sizes[len(paths) : len(paths) + len(own_sizes)] = own_sizes
             placed.append(replace(objects, owners=objects.owners + len(paths)))
         paths += listing.paths
     classes = distinct_names(name for objects in placed for name in objects.classes)
@@ -36,11 +40,13 @@ def assemble(listings: Mapping[str, Listing], format: str, tree: Tree) -> FileDa
         folder=folder,
         names=[path[start:] for path in paths],
         ids=_image_ids(parts),
+        sizes=sizes,
         annotations=_pack(placed, classes, len(paths)) if placed else None,
         classes=classes,
         category_ids=_category_ids(placed, classes),
         splits={split: len(listing.paths) for split, listing in listings.items() if split != NO_SPLIT},
-        problems=problems,
+        problems={**problems, **{problem: len(files) for problem, files in faulty.items()}},
+        problem_files={problem: tuple(map(tree.name_of, files[:FILES_NAMED])) for problem, files in faulty.items()},
     )
 
 

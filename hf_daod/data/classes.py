@@ -97,7 +97,7 @@ class MappedDataset(Dataset):
 
     def __init__(self, original: Dataset) -> None:
         self.original, self.name, self.format, self.size = original, original.name, original.format, original.size
-        self.splits, self.problems = original.splits, original.problems
+        self.splits, self.problems, self.problem_files = original.splits, original.problems, original.problem_files
 
     @abstractmethod
     def mapped(self, record: Record) -> Record: ...

@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -13,6 +13,9 @@ logger = logging.getLogger(__name__)
 
 CLIPPED = "boxes past the image's edge, clipped"
 DROPPED = "boxes of no area or outside the image, dropped"
+CROWDED_FROM = 101  # objects in one image
+CROWDED = "images with over 100 objects, which lowers scores, since COCO's count only an image's 100 best detections"
+FILES_NAMED, _FILES_LOGGED = 20, 3  # of each problem
 _ROUNDING = 1.0  # pixels past the edge that inclusive corners and rounded fractions explain: clipped, not counted
 
 
@@ -45,6 +48,8 @@ def clean_annotations(
 ) -> Annotations:
     """One image's objects after `clean_boxes`. An area that is absent or NaN becomes the box's."""
     corners, keep = clean_boxes(np.asarray(boxes, np.float64).reshape(-1, 4), size, problems)
+    if keep.sum() >= CROWDED_FROM:
+        problems[CROWDED] += 1
 
     def kept(values: ArrayLike | None, default: float, dtype: type) -> np.ndarray:
         return np.broadcast_to(np.asarray(default if values is None else values, dtype), keep.shape)[keep]
@@ -63,7 +68,13 @@ def fill_areas(stated: np.ndarray, boxes: np.ndarray) -> np.ndarray:
     return np.where(stated > 0, stated, box_areas(boxes))
 
 
-def log_problems(name: str, problems: Mapping[str, int]) -> None:
+def describe_problem(problem: str, count: int, files: Sequence[str]) -> str:
+    """With its count, and the files that are given."""
+    return f"{problem}: {count:,}" + (f" ({', '.join(files)}{', ...' * (count > len(files))})" if files else "")
+
+
+def log_problems(name: str, problems: Mapping[str, int], files: Mapping[str, Sequence[str]] | None = None) -> None:
     """One line for all that was wrong with a dataset."""
-    if problems:
-        logger.warning("%s: %s.", name, "; ".join(f"{problem}: {count:,}" for problem, count in problems.items()))
+    named = files or {}
+    if lines := [describe_problem(each, problems[each], named.get(each, ())[:_FILES_LOGGED]) for each in problems]:
+        logger.warning("%s: %s.", name, "; ".join(lines))

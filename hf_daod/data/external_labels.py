@@ -15,7 +15,7 @@ from hf_daod.core.grouping import grouped
 from hf_daod.core.records import Dataset, Detections, Record
 from hf_daod.data.classes import NO_CLASS, ClassMap, MappedDataset, label_table
 from hf_daod.data.cleaning import clean_boxes, log_problems
-from hf_daod.data.coco_schema import Box, Category, Image, look_up, pixel_corners, rows_by_id
+from hf_daod.data.coco_schema import Box, Category, Image, look_up, pixel_corners, refuse_corners, rows_by_id
 from hf_daod.data.indexed import IndexedDataset
 from hf_daod.data.label_files import read_json
 
@@ -70,13 +70,13 @@ def _read(path: str, classes: Sequence[str], class_map: ClassMap, threshold: flo
     labels = table[look_up([each.category_id for each in annotations], category_rows, "category_id", where)]
     scores, by_name = _scores(annotations, where), _sizes_by_name(content.images, where)
     sizes = np.reshape(list(by_name.values()), (-1, 2))[owners]
-    boxes, sound = clean_boxes(pixel_corners([each.bbox for each in annotations], where), sizes, problems)
+    boxes = pixel_corners(annotations, where)
+    refuse_corners(boxes, sizes, where)
+    boxes, sound = clean_boxes(boxes, sizes, problems)
     log_problems(where, problems)
     found = Detections(boxes / np.tile(sizes, 2), labels, scores)
     kept = np.flatnonzero(sound & (labels != NO_CLASS) & (scores > threshold))
-    kept = kept[np.argsort(owners[kept], kind="stable")]
-    by_image = np.split(kept, np.searchsorted(owners[kept], np.arange(1, len(by_name))))
-    return dict(zip(by_name, map(found.only, by_image), strict=False))
+    return dict(zip(by_name, found.by_image(owners, kept, len(by_name)), strict=False))
 
 
 class ExternallyLabelled(MappedDataset):

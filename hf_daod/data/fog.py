@@ -1,8 +1,9 @@
 """Choose one of Foggy Cityscapes' densities."""
 
 import logging
+import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -31,6 +32,15 @@ def fog_mask(paths: Sequence[str], fog: float | None, labels: bool, where: Path)
     if fog not in present:
         raise NothingKept(f"{where} has no images of fog density {fog:g}, only {choices} (0 is clear). Set --fog.")
     return (densities == fog) | np.isnan(densities)
+
+
+def without_other_fog(paths: list[str], chosen: Iterable[str]) -> list[str]:
+    """Without Cityscapes' masks and maps, and without its images at densities that none of the `chosen` has."""
+    densities = list(map(_density, paths))
+    if all(map(math.isnan, densities)):
+        return paths
+    taken = {density for density in map(_density, chosen) if density >= 0} or set(densities) - {-1}
+    return [path for path, density in zip(paths, densities, strict=True) if math.isnan(density) or density in taken]
 
 
 def _density(path: str) -> float:

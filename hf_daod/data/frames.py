@@ -1,5 +1,6 @@
 """Bring a listing's boxes into the pixels of each image as a viewer shows it."""
 
+import os
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
@@ -7,7 +8,8 @@ from dataclasses import replace
 import numpy as np
 
 from hf_daod.data.cache import Arrays, cached_arrays
-from hf_daod.data.cleaning import clean_boxes, fill_areas
+from hf_daod.data.cleaning import CROWDED, CROWDED_FROM, clean_boxes, fill_areas
+from hf_daod.data.coco_schema import refuse_corners
 from hf_daod.data.images import OversizedImage, UnreadableImage, read_header
 from hf_daod.data.listing import Listing, Objects
 
@@ -17,13 +19,19 @@ MISSTATED = "images of another shape than their labels state, boxes taken as the
 _CACHE_FROM = 1000  # images; fewer headers are read in a moment
 
 
-def place_objects(listing: Listing, objects: Objects, problems: Counter[str]) -> Objects:
-    """The objects scaled, turned and cleaned, ordered by image. Adds to `problems`."""
-    headers = _read_headers(listing.paths)
+def place_objects(listing: Listing, objects: Objects, problems: Counter[str]) -> tuple[Objects, np.ndarray]:
+    """The objects scaled, turned and cleaned, ordered by image. Adds to `problems`.
+
+    Also gives (images, 2) widths and heights: as shown, as stated where the file is missing, or else 0.
+    """
+    headers = read_headers(listing.paths)
     shown, orientations = headers[:, :2], headers[:, 2]  # a size of 0 is unknown
     stated = np.zeros_like(shown) if listing.stated_sizes is None else listing.stated_sizes
     has_shown, has_stated = shown.min(1) > 0, stated.min(1) > 0
     owners, boxes, areas = objects.owners, objects.values.boxes, objects.values.areas
+    if objects.may_be_corners:
+        frames = np.where(has_stated[:, None], stated, shown)[owners]
+        refuse_corners(boxes, frames, listing.label_file, ", or say what they are with --box_format xyxy or xywh")
 
     if objects.relative:
         boxes = boxes * np.tile(np.where(shown > 0, shown, 1), 2)[owners]
@@ -42,7 +50,11 @@ def place_objects(listing: Listing, objects: Objects, problems: Counter[str]) ->
     boxes, keep = clean_boxes(boxes, np.where(has_shown[:, None], shown, stated)[owners], problems)
     placed = replace(objects, values=replace(objects.values, boxes=boxes, areas=fill_areas(areas, boxes)))
     kept = np.flatnonzero(keep)
-    return placed.take(kept[np.argsort(owners[kept], kind="stable")])
+    problems += Counter({CROWDED: int((np.bincount(owners[kept]) >= CROWDED_FROM).sum())})
+    unread = np.flatnonzero(~has_shown & has_stated).tolist()
+    missing = [row for row in unread if not os.path.exists(listing.paths[row])]
+    shown[missing] = stated[missing]
+    return placed.take(kept[np.argsort(owners[kept], kind="stable")]), shown
 
 
 def _turn(boxes: np.ndarray, shown: np.ndarray, orientations: np.ndarray) -> np.ndarray:
@@ -52,8 +64,8 @@ def _turn(boxes: np.ndarray, shown: np.ndarray, orientations: np.ndarray) -> np.
     return np.where(np.tile(mirrored, 2), np.tile(shown, 2) - corners[:, [2, 3, 0, 1]], corners)
 
 
-def _read_headers(paths: Sequence[str]) -> np.ndarray:
-    """(images, 3): displayed width, height and orientation."""
+def read_headers(paths: Sequence[str]) -> np.ndarray:
+    """(images, 3): displayed width, height and orientation, or zeros if unreadable. An oversized image raises."""
 
     def derive() -> Arrays:
         return {"headers": np.array([_header_or_zeros(path) for path in paths], np.int64).reshape(-1, 3)}

@@ -1,23 +1,31 @@
 """Turn a record's image into pixels, as a viewer shows them."""
 
 import io
+import os
 import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 import numpy as np
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageFile, TiffImagePlugin, UnidentifiedImageError
 
 from hf_daod.core.errors import UserError
 from hf_daod.core.records import Record
+from hf_daod.data.pixels import to_rgb
 
 MAX_PIXELS = 80_000_000  # below the size at which Pillow starts to warn
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif", ".avif", ".ppm", ".pgm")
+OTHER_IMAGE_SUFFIXES = (
+    *(".heic", ".heif", ".hif", ".jxl", ".jp2", ".j2k", ".jpe", ".mpo", ".tga", ".pnm", ".pbm", ".pfm", ".psd"),
+    *(".exr", ".hdr", ".dcm", ".dicom", ".nii", ".nii.gz", ".fits"),
+    *(".dng", ".raw", ".cr2", ".cr3", ".nef", ".arw", ".raf", ".orf", ".rw2"),
+)
 
 # What Pillow's decoders raise on damaged files.
 _DAMAGE = (OSError, SyntaxError, ValueError, EOFError, struct.error)
+_PLAIN_NOTES = {"jfif", "jfif_version", "jfif_unit", "jfif_density", "dpi", "icc_profile", "gamma", "srgb"}
 _TRANSPOSES = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -37,6 +45,10 @@ class OversizedImage(UnreadableImage):
     """An image past `MAX_PIXELS`."""
 
 
+class UnsupportedImage(UnreadableImage):
+    """An image of a kind that Pillow doesn't decode."""
+
+
 class Header(NamedTuple):
     """What an image file says before its pixels."""
 
@@ -50,6 +62,12 @@ def is_image_name(name: str) -> bool:
     return name.lower().endswith(IMAGE_SUFFIXES) and is_visible(name)
 
 
+def may_be_oversized(path: str) -> bool:
+    """False for a PNG or JPEG file that is too short to hold `MAX_PIXELS`, which spares reading its header."""
+    # At best, deflate packs 1,032 bytes of 8 pixels into one. JPEG takes a bit or more for each block of 64 pixels.
+    return not path.lower().endswith((".png", ".jpg", ".jpeg")) or os.path.getsize(path) * 8 * 1032 > MAX_PIXELS
+
+
 def is_visible(path: str) -> bool:
     return not any(map(is_hidden, path.split("/")))
 
@@ -61,10 +79,9 @@ def is_hidden(part: str) -> bool:
 
 def decode(record: Record) -> Image.Image:
     """The image in 8-bit RGB, upright. What is transparent shows white."""
-    with _opened(_content(record), record.name) as image:
+    with _opened(image_content(record), record.name) as (image, file):
         orientation = _orientation(image)
-        image.load()
-        rgb = _to_rgb(image)
+        rgb = to_rgb(image, file)
     # Pillow turns a TIFF itself, while loading it.
     turned = orientation == 1 or image.format == "TIFF"
     return rgb if turned else rgb.transpose(_TRANSPOSES[orientation])
@@ -72,12 +89,12 @@ def decode(record: Record) -> Image.Image:
 
 def image_size(record: Record) -> tuple[int, int]:
     """(width, height) as displayed, without decoding."""
-    return read_header(_content(record), record.name)[:2]
+    return read_header(image_content(record), record.name)[:2]
 
 
 def read_header(source: str | Path | bytes, name: str) -> Header:
     """The header of a file or of its content. `name` is for the error."""
-    with _opened(source, name) as image:
+    with _opened(source, name) as (image, _):
         orientation = _orientation(image)
         # Pillow gives a TIFF's size as displayed, and any other's as stored.
         width, height = image.size[::-1] if orientation >= 5 and image.format != "TIFF" else image.size
@@ -86,24 +103,25 @@ def read_header(source: str | Path | bytes, name: str) -> Header:
 
 def read_values(path: str) -> np.ndarray:
     """(height, width): the numbers that a mask stores."""
-    with _opened(path, path) as image:
+    with _opened(path, path) as (image, _):
         if len(image.getbands()) > 1:
             raise ValueError("a mask has one channel, and this is in colour")
         return np.asarray(image)
 
 
-def _content(record: Record) -> Path | bytes:
+def image_content(record: Record) -> Path | bytes:
+    """The image's file, or its content, fetched if need be."""
     return record.image() if callable(record.image) else record.image
 
 
 @contextmanager
-def _opened(source: str | Path | bytes, name: str) -> Iterator[Image.Image]:
+def _opened(source: str | Path | bytes, name: str) -> Iterator[tuple[ImageFile.ImageFile, IO[bytes]]]:
     try:
         with io.BytesIO(source) if isinstance(source, bytes) else open(source, "rb") as file:
-            image = Image.open(file)
+            image = _identify(file, name)
             if image.width * image.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
-            yield image
+            yield image, file
     except Image.DecompressionBombError:
         raise OversizedImage(
             f"The image {name} is past the limit of {MAX_PIXELS:,} pixels. Shrink it or cut it into tiles."
@@ -115,23 +133,27 @@ def _opened(source: str | Path | bytes, name: str) -> Iterator[Image.Image]:
         raise UnreadableImage(f"Can't read the image {name}: {reason}. Replace or remove it.") from error
 
 
+def _identify(file: IO[bytes], name: str) -> ImageFile.ImageFile:
+    try:
+        return Image.open(file)
+    except UnidentifiedImageError:
+        file.seek(0)
+        head = file.read(12)
+        if head.startswith(tuple(TiffImagePlugin.PREFIXES)):
+            kind = "a TIFF with float colour or extra bands, or a damaged one"
+        elif head[4:] in (b"ftypheic", b"ftypheix", b"ftypmif1") or name.lower().endswith(OTHER_IMAGE_SUFFIXES):
+            kind = "in a format that isn't read, such as HEIC"
+        else:
+            raise
+    raise UnsupportedImage(f"Can't read the image {name}: it is {kind}. Convert it to an RGB or grey PNG.")
+
+
 def _orientation(image: Image.Image) -> int:
+    if image.format in ("JPEG", "PNG") and image.info.keys() <= _PLAIN_NOTES:
+        return 1  # looking for absent EXIF would take a fifth of a header's time
     # The base method reads the header alone. PNG's own would decode the file to look behind the pixels.
     try:
         orientation = Image.Image.getexif(image).get(ExifTags.Base.Orientation)
     except _DAMAGE:  # viewers show an image whose EXIF block is damaged
         return 1
     return int(orientation) if orientation in _TRANSPOSES else 1
-
-
-def _to_rgb(image: Image.Image) -> Image.Image:
-    if image.mode.startswith("I"):  # 16-bit grey, which `convert` would saturate
-        image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
-    elif image.mode == "F":  # by convention from 0 to 1, or else to 255
-        values = np.nan_to_num(np.asarray(image))
-        image = Image.fromarray((values * (255 if values.max() <= 1 else 1)).clip(0, 255).round().astype(np.uint8))
-    if image.has_transparency_data:
-        layer = image if image.mode == "RGBA" else image.convert("RGBA")
-        image = Image.new("RGB", layer.size, "white")
-        image.paste(layer, mask=layer)
-    return image if image.mode == "RGB" else image.convert("RGB")

@@ -71,16 +71,18 @@ class FileDataset(IndexedDataset):
         folder: Path,
         names: Sequence[str],
         ids: Sequence[int | str],
+        sizes: np.ndarray,  # (images, 2): width and height, 0 where unknown
         annotations: PackedAnnotations | None,
         classes: Sequence[str],
         category_ids: Sequence[int | str],
         splits: Mapping[str, int],
         problems: Mapping[str, int],
+        problem_files: Mapping[str, Sequence[str]],
     ) -> None:
         self.name, self.format, self.size = name, format, len(names)
         self.classes, self.category_ids = tuple(classes), tuple(category_ids)
-        self.splits, self.problems = dict(splits), dict(problems)
-        self._folder = folder
+        self.splits, self.problems, self.problem_files = dict(splits), dict(problems), dict(problem_files)
+        self._folder, self._sizes = folder, sizes
         self._names = np.array([os.fsencode(name) for name in names], np.bytes_)
         self._ids = np.array([msgspec.json.encode(id_) for id_ in ids], np.bytes_)  # as JSON, to keep 1 and "1" apart
         self._annotations = annotations
@@ -88,7 +90,14 @@ class FileDataset(IndexedDataset):
     def __getitem__(self, index: int) -> Record:
         name = os.fsdecode(self._names[index])
         annotations = None if self._annotations is None else self._annotations[index]
-        return Record(name, msgspec.json.decode(self._ids[index]), self._folder / name, annotations)
+        width, height = self._sizes[index].tolist()
+        size = (width, height) if width else None
+        return Record(name, msgspec.json.decode(self._ids[index]), self._folder / name, annotations, size=size)
+
+    def unmeasured_images(self) -> list[str]:
+        """The files whose header wasn't read for the labels."""
+        folder = os.path.join(self._folder, "")
+        return [folder + os.fsdecode(name) for name in self._names[self._sizes[:, 0] == 0].tolist()]
 
     def missing_images(self) -> list[Path]:
         folder = os.fsencode(self._folder) + b"/"

@@ -1,31 +1,47 @@
 """What a dataset holds, as its reader sees it."""
 
 import random
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from hf_daod.core.drawing import draw, grid
-from hf_daod.core.errors import UserError
+from hf_daod.core.drawing import drawn_name
 from hf_daod.core.records import Dataset, Record
-from hf_daod.data.cleaning import box_areas
+from hf_daod.data.cleaning import FILES_NAMED, box_areas, describe_problem
+from hf_daod.data.duplicates import Content, content_of, equal_groups
 from hf_daod.data.formats.kitti import DONT_CARE
-from hf_daod.data.images import UnreadableImage, decode, image_size
+from hf_daod.data.images import (
+    MAX_PIXELS,
+    OversizedImage,
+    UnreadableImage,
+    UnsupportedImage,
+    image_content,
+    read_header,
+)
 from hf_daod.data.opening import open_dataset
 from hf_daod.data.options import DataOptions
+from hf_daod.data.sheet import SHEET_IMAGES, check_sheet, save_sheet
 from hf_daod.data.splits import ALL_SPLITS
 
 MISSING = "image files that don't exist"
 UNREADABLE = "images that can't be read"
+UNSUPPORTED = "images that need converting to RGB or grey PNG, such as HEIC or TIFF with float colour or extra bands"
+OVERSIZED = f"images past the limit of {MAX_PIXELS:,} pixels"
+DUPLICATES = "images that are copies of another"
+_FAULTS = (
+    (FileNotFoundError, MISSING),
+    (UnsupportedImage, UNSUPPORTED),
+    (OversizedImage, OVERSIZED),
+    (Exception, UNREADABLE),
+)
 _FETCHED_IMAGES = 32  # of images that have to be fetched, only so many are measured
-_SHEET_IMAGES, _SHEET_COLUMNS, _CELL_SIDE = 12, 4, 480
+_FILES_SHOWN = 10  # of each problem
 
 
 @dataclass(frozen=True)
@@ -45,7 +61,8 @@ class Inspection:
     image_sizes: dict[str, list[float]]  # the spread of width and of height
     box_sizes: dict[str, list[float]]  # the spread of width, height, and the square root of the area
     problems: dict[str, int]
-    examples: dict[str, str]  # an image for each problem with a file
+    examples: dict[str, str]  # a file for each problem that has any
+    problem_files: dict[str, list[str]]  # the first of them
 
     def as_json(self) -> dict[str, Any]:
         """Plain values, for `json.dumps`."""
@@ -63,7 +80,8 @@ class Inspection:
             counts = Table("class", box=None, pad_edge=False)
             counts.add_column("boxes", justify="right")
             for name, count in (dict.fromkeys(self.classes, 0) | self.boxes).items():
-                counts.add_row(Text(name), f"{count:,}")
+                drawn = drawn_name(self.classes.index(name), self.classes) if name in self.classes else name
+                counts.add_row(Text(name if drawn == name else f"{name} (drawn as {drawn})"), f"{count:,}")
             console.print()
             console.print(counts)
 
@@ -83,19 +101,21 @@ class Inspection:
             for side, (least, median, most) in spreads.items():
                 facts.append((f"{kind} {side}", f"{least:g} to {most:g} pixels, median {median:g}"))
         for problem, count in self.problems.items():
-            example = f", such as {self.examples[problem]}" if problem in self.examples else ""
-            facts.append(("problem", f"{problem}: {count:,}{example}"))
+            files = self.problem_files.get(problem, [])[:_FILES_SHOWN]
+            facts.append(("problem", describe_problem(problem, count, files)))
         return facts if self.problems else [*facts, ("problems", "none")]
 
 
 def inspect(data: str | Path, options: DataOptions = DataOptions(), sheet: Path | None = None) -> Inspection:
     """Go through the data once: all splits, unless the options name some. `sheet` gets a sample with boxes drawn."""
+    if sheet is not None:
+        check_sheet(sheet := Path(sheet).expanduser(), [data, options.images or data])
     dataset = open_dataset(data, replace(options, split=options.split or ALL_SPLITS), partly_labelled=True)
     survey = _Survey()
     for record in dataset:
         survey.add(record)
     if sheet is not None:
-        _save_sheet(survey.sample, dataset, Path(sheet))
+        save_sheet(survey.sample, dataset, sheet)
     return survey.result(dataset)
 
 
@@ -107,8 +127,8 @@ class _Survey:
         self._random = random.Random(0)
         self._counts: Counter[str] = Counter()
         self._labels: Counter[int] = Counter()
-        self._problems: Counter[str] = Counter()
-        self._examples: dict[str, str] = {}
+        self._faulty: dict[str, list[str]] = defaultdict(list)
+        self._contents: list[Content] = []
         self._image_sizes: list[tuple[int, int]] = []
         self._boxes = [np.empty((0, 4))]
 
@@ -126,21 +146,24 @@ class _Survey:
             self._measure(record)
 
     def _measure(self, record: Record) -> None:
+        content = image_content(record)
         try:
-            self._image_sizes.append(image_size(record))
-        except UnreadableImage:
-            problem = MISSING if isinstance(record.image, Path) and not record.image.exists() else UNREADABLE
-            self._problems[problem] += 1
-            self._examples.setdefault(problem, record.name)
+            self._contents.append(content_of(record.name, content))
+            self._image_sizes.append(record.size or read_header(content, record.name)[:2])
+        except (OSError, ValueError, UnreadableImage) as error:
+            self._faulty[next(problem for kind, problem in _FAULTS if isinstance(error, kind))].append(record.name)
             return
-        if len(self.sample) < _SHEET_IMAGES:
+        if len(self.sample) < SHEET_IMAGES:
             self.sample.append(record)
-        elif (place := self._random.randrange(len(self._image_sizes))) < _SHEET_IMAGES:
+        elif (place := self._random.randrange(len(self._image_sizes))) < SHEET_IMAGES:
             self.sample[place] = record
 
     def result(self, dataset: Dataset) -> Inspection:
         names = (*dataset.classes, DONT_CARE)  # EVERY_CLASS indexes the last
         sizes, boxes = np.array(self._image_sizes).reshape(-1, 2), np.concatenate(self._boxes)
+        for first, *copies in equal_groups(self._contents):
+            self._faulty[DUPLICATES] += [f"{copy.name} = {first.name}" for copy in copies]
+        files = {problem: list(own[:FILES_NAMED]) for problem, own in {**dataset.problem_files, **self._faulty}.items()}
         return Inspection(
             name=dataset.name,
             format=dataset.format,
@@ -156,31 +179,11 @@ class _Survey:
             box_sizes=_spreads(
                 width=boxes[:, 2] - boxes[:, 0], height=boxes[:, 3] - boxes[:, 1], scale=np.sqrt(box_areas(boxes))
             ),
-            problems={**dataset.problems, **self._problems},
-            examples=self._examples,
+            problems={**dataset.problems, **{problem: len(own) for problem, own in self._faulty.items()}},
+            examples={problem: own[0] for problem, own in files.items()},
+            problem_files=files,
         )
 
 
 def _spreads(**columns: np.ndarray) -> dict[str, list[float]]:
     return {name: np.quantile(values, (0, 0.5, 1)).round(1).tolist() for name, values in columns.items() if len(values)}
-
-
-def _save_sheet(sample: list[Record], dataset: Dataset, path: Path) -> None:
-    if not sample:
-        raise UserError(f"{dataset.name} has no readable image for the contact sheet. Name their folder with --images.")
-    sample = sorted(sample, key=lambda record: record.name)
-    sheet = grid([_cell(record, dataset) for record in sample], _SHEET_COLUMNS, [record.name for record in sample])
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        sheet.save(path)
-    except (OSError, ValueError) as error:
-        raise UserError(f"Can't write the contact sheet {path}: {error}. Give a writable .png or .jpg path.") from error
-
-
-def _cell(record: Record, dataset: Dataset) -> Image.Image:
-    """Resized before it is drawn on, so that names stay legible."""
-    image = decode(record)
-    scale = _CELL_SIDE / max(image.size)
-    image = image.resize((max(1, round(image.width * scale)), max(1, round(image.height * scale))))
-    objects = record.annotations
-    return image if objects is None else draw(image, objects.boxes * scale, objects.labels, dataset.classes)

@@ -5,8 +5,11 @@ import math
 import os
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+from xml.etree import ElementTree
+from xml.parsers.expat import ErrorString
 
 import msgspec
 
@@ -14,14 +17,14 @@ from hf_daod.core.errors import UserError
 
 MAX_JSON_BYTES = 4 * 2**30
 MAX_TEXT_BYTES = 64 * 2**20  # XML, YAML and text
-_HEAD_BYTES = 2**16
+HEAD_BYTES = 2**16
 
 
 def read_head(path: str | Path) -> bytes:
     """The start of a file, to recognise it by. Empty if it can't be read."""
     try:
         with open(path, "rb") as file:
-            return file.read(_HEAD_BYTES).removeprefix(codecs.BOM_UTF8).lstrip()
+            return file.read(HEAD_BYTES).removeprefix(codecs.BOM_UTF8).lstrip()
     except OSError:
         return b""
 
@@ -53,7 +56,20 @@ def read_lines(path: str | Path) -> Iterator[tuple[int, str]]:
 
 def read_json(path: str | Path, shape: Any, description: str) -> Any:
     """A JSON file as `shape`, a type that msgspec knows. Fields outside the shape take no memory."""
-    content = read_bytes(path, MAX_JSON_BYTES)
+    with within_memory(path):
+        return _decode_json(read_bytes(path, MAX_JSON_BYTES), path, shape, description)
+
+
+@contextmanager
+def within_memory(path: str | Path) -> Iterator[None]:
+    """Name the file if reading it exhausts the memory."""
+    try:
+        yield
+    except MemoryError:
+        raise UserError(f"There is too little memory to read {path}. Divide it, or allow more memory.") from None
+
+
+def _decode_json(content: bytes, path: str | Path, shape: Any, description: str) -> Any:
     start = len(codecs.BOM_UTF8) if content.startswith(codecs.BOM_UTF8) else 0
     try:
         return msgspec.json.decode(memoryview(content)[start:], type=shape, strict=False)
@@ -69,6 +85,24 @@ def read_json(path: str | Path, shape: Any, description: str) -> Any:
         raise UserError(f"{path} isn't UTF-8 text. Save it as UTF-8.") from error
     except RecursionError as error:
         raise UserError(f"{path} is past the limit of nesting, about 1,000 levels. Is it a label file?") from error
+
+
+def parse_json(text: bytes | msgspec.Raw, shape: Any, where: str) -> Any:
+    """A line or another piece of a file as `shape`. `where` names its place."""
+    try:
+        return msgspec.json.decode(bytes(text).removeprefix(codecs.BOM_UTF8), type=shape)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise UserError(f"{where} is malformed: {error}. Mend it, as UTF-8 JSON.") from error
+
+
+def read_xml(path: str) -> ElementTree.Element:
+    """An XML file's root."""
+    try:
+        return ElementTree.fromstring(read_bytes(path))
+    except ElementTree.ParseError as error:
+        raise UserError(f"{path}, line {error.position[0]}: {ErrorString(error.code)}. Repair the XML.") from error
+    except (ValueError, LookupError) as error:  # the declared encoding
+        raise UserError(f"{path}, line 1: {error}. Save the file as UTF-8.") from error
 
 
 def parse_numbers(words: Sequence[str], where: str) -> list[float]:

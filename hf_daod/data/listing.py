@@ -21,6 +21,7 @@ class Objects:
     classes: tuple[str, ...]
     category_ids: tuple[int | str, ...] | None = None
     relative: bool = False  # the corners are fractions of the image, not pixels
+    may_be_corners: bool = False  # widths and heights were read, and nobody has vouched that they are
 
     def take(self, rows: np.ndarray) -> "Objects":
         """The objects that a mask or indices pick."""
@@ -39,6 +40,11 @@ class Listing:
     attributes: Mapping[str, np.ndarray] = field(default_factory=dict)  # each (images,) of str; "" where unknown
     label_file: str = ""  # where one file describes all images
     problems: Counter[str] = field(default_factory=Counter)
+    # Where each image has a label file of its own:
+    own_files: Sequence[str] = ()  # those that were read
+    unmatched: Sequence[str] = ()  # the images that found none, whether or not `paths` holds them
+    looked_for: str = ""  # the file that the first of those should have had, where a rule gives its path
+    searched: Sequence[str] = ()  # folders that the data's own settings name, which may lie outside the given one
 
     def keep(self, wanted: np.ndarray) -> "Listing":
         """The images that an (images,) mask picks, with their objects."""

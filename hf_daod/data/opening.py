@@ -2,39 +2,38 @@
 
 import logging
 import os
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
-
-import msgspec
+from typing import TypeVar
 
 from hf_daod.core.errors import UserError
 from hf_daod.core.records import Dataset
+from hf_daod.data.accounting import Account
 from hf_daod.data.assembly import assemble
 from hf_daod.data.cleaning import log_problems
+from hf_daod.data.file_kinds import UNLISTED
 from hf_daod.data.filters import NothingKept, filter_mask, parse_filter
 from hf_daod.data.fog import fog_mask
-from hf_daod.data.formats import bdd100k, cityscapes, coco, folder, kitti, voc, yolo
-from hf_daod.data.images import IMAGE_SUFFIXES, OversizedImage, UnreadableImage, decode
-from hf_daod.data.label_files import read_json
-from hf_daod.data.listing import NO_SPLIT, Listing, Readers
+from hf_daod.data.formats.yolo_paths import WrongPath
+from hf_daod.data.frames import read_headers
+from hf_daod.data.images import OversizedImage, UnreadableImage, decode, may_be_oversized
+from hf_daod.data.indexed import FileDataset
+from hf_daod.data.label_files import within_memory
+from hf_daod.data.listing import NO_SPLIT, Listing
 from hf_daod.data.options import DataOptions
+from hf_daod.data.recognition import BARE, FORMATS, IMAGE_FOLDER, recognise
 from hf_daod.data.splits import ALL_SPLITS, Purpose, choose_splits
 from hf_daod.data.tree import Tree
+from hf_daod.data.unlabelled import images_as_they_lie
 
 logger = logging.getLogger(__name__)
 
-_LABELLED_FORMATS = {
-    "cityscapes": cityscapes.find,
-    "bdd100k": bdd100k.find,
-    "coco": coco.find,
-    "voc": voc.find,
-    "kitti": kitti.find,
-    "yolo": yolo.find,
-}
-_BARE = "images"
-_FORMATS = {**_LABELLED_FORMATS, _BARE: folder.find}
+LOST_LABELS = "labels that don't reach their images, which stops training and scoring"
 _TRIED_IMAGES = 8
+
+T = TypeVar("T")
 
 
 def open_dataset(
@@ -44,40 +43,42 @@ def open_dataset(
     purpose: Purpose = "train",
     labels: bool = True,
     partly_labelled: bool = False,
+    log: bool = True,
 ) -> Dataset:
     """A file, a folder or a Hub dataset. `purpose` picks the split unless the options name one.
 
-    With `labels=False` no record has annotations. Joining splits with and without labels is an error unless
-    `partly_labelled` allows it, since the images without would pass for empty scenes.
+    With `labels=False` no record has annotations, and a folder gives its images whatever its label files list.
+    Images that would wrongly pass for empty scenes are an error unless `partly_labelled` allows them: a split without
+    labels that is joined to one with, or labels that don't reach their images. `log` tells the dataset's problems.
     """
     from hf_daod.data.streams import opening as streams
 
     if not str(location):
         raise UserError("The data's path is empty. Give a file, a folder or hf://datasets/ORG/NAME.")
-    if options.format not in _FORMATS and streams.handles(location):
-        return streams.open_stream(location, options, purpose=purpose, labels=labels)
-    if not os.path.exists(os.path.expanduser(location)):
+    if options.format not in FORMATS.keys() - {IMAGE_FOLDER} and streams.handles(location):
+        dataset = streams.open_stream(location, options, purpose=purpose, labels=labels)
+    elif not os.path.exists(os.path.expanduser(location)):
         raise UserError(f"{location} doesn't exist. Give a file, a folder or hf://datasets/ORG/NAME.")
-
-    tree = Tree(location, options.images)
-    format, readers = _recognise(tree, options)
-    splits = choose_splits([split for split in readers if split != NO_SPLIT], options.split, purpose, str(location))
-    listings = _read_splits({split: readers[split] for split in splits or [NO_SPLIT]}, tree, options, labels)
-    unlabelled = [split for split, listing in listings.items() if listing.objects is None]
-    if 0 < len(unlabelled) < len(listings) and not partly_labelled:
-        raise UserError(f"{location} has no labels for the split {', '.join(unlabelled)}. Leave it out of --split.")
-    dataset = assemble(listings, format, tree)
-    log_problems(dataset.name, dataset.problems)
+    else:
+        tree = Tree(location, options.images)
+        with within_memory(location):
+            dataset = (
+                _open(tree, options, purpose, True, partly_labelled) if labels else _open_images(tree, options, purpose)
+            )
+    if log:
+        log_problems(dataset.name, dataset.problems, dataset.problem_files)
     return dataset
 
 
 def check_images(dataset: Dataset) -> None:
-    """Raise if listed files are missing, or if none of the first images decodes. One damaged image may pass."""
+    """Raise if listed files are missing or oversized, or if none of the first decodes. One damaged image may pass."""
     if missing := dataset.missing_images():
         raise UserError(
             f"{dataset.name} lists {len(missing):,} image files that don't exist, such as {missing[0]}. "
             "Restore them, take them out of the labels, or name their folder with --images."
         )
+    if isinstance(dataset, FileDataset):
+        read_headers(list(filter(may_be_oversized, dataset.unmeasured_images())))
     failures = []
     for record in islice(dataset, _TRIED_IMAGES):
         try:
@@ -93,38 +94,70 @@ def check_images(dataset: Dataset) -> None:
     raise UnreadableImage(f"{dataset.name} starts with no image that can be read. {failures[0]}")
 
 
-def _recognise(tree: Tree, options: DataOptions) -> tuple[str, Readers]:
-    if options.format and options.format not in _FORMATS:
-        raise UserError(f"--format {options.format} is unknown. The formats on disk are {', '.join(_FORMATS)}.")
-    finders = {options.format: _FORMATS[options.format]} if options.format else _LABELLED_FORMATS
-    found = {format: readers for format, find in finders.items() if (readers := find(tree, options))}
-    if len(found) > 1:
-        raise UserError(f"{tree.location} fits several formats: {', '.join(found)}. Choose one with --format.")
-    if found:
-        return found.popitem()
-    if options.format:
-        raise UserError(f"{tree.location} has no files in the format '{options.format}'. Check the path and --format.")
-    if readers := folder.find(tree, options):
-        return _BARE, readers
-    if tree.is_file and tree.ending(".json"):
-        read_json(tree.location, msgspec.Raw, "JSON")  # names the line, if damage hides the format
-    raise UserError(
-        f"Found no data in {tree.location}. Looked for images ({', '.join(IMAGE_SUFFIXES)}) "
-        f"and for labels in the formats {', '.join(_LABELLED_FORMATS)}."
-    )
-
-
-def _read_splits(readers: Readers, tree: Tree, options: DataOptions, labels: bool) -> dict[str, Listing]:
-    conditions = parse_filter(options.filter)
-    listings, emptied = {}, {}
-    for split, read in readers.items():
+def _open_images(tree: Tree, options: DataOptions, purpose: Purpose) -> Dataset:
+    """Label files that can't be read don't keep a folder's images from use, unless the user relies on them."""
+    try:
+        return _open(tree, options, purpose, labels=False)
+    except UserError as error:
+        if tree.is_file or options.format or options.filter or isinstance(error, WrongPath):
+            raise
         try:
-            listing = read(labels)
-            if not listing.paths:
-                raise NothingKept(f"{listing.label_file or tree.location} lists no images. Give other data or --split.")
-            listing = listing.keep(fog_mask(listing.paths, options.fog, labels, tree.location))
-            listing = listing.keep(filter_mask(listing, conditions, tree))
-            listings[split] = listing if labels else replace(listing, objects=None)
+            dataset = _open(tree, replace(options, format=BARE), purpose, labels=False)
+        except UserError:
+            raise error from None
+        logger.warning("Taking the images of %s as they lie, without its label files. %s", tree.location, error)
+        return dataset
+
+
+def _open(tree: Tree, options: DataOptions, purpose: Purpose, labels: bool, partly_labelled: bool = False) -> Dataset:
+    conditions = parse_filter(options.filter)
+    format, readers = recognise(tree, options, labels)
+    named = [split for split in readers if split != NO_SPLIT]
+    chosen = choose_splits(named, options.split, purpose, tree.as_given) or [NO_SPLIT]
+
+    def read(split: str) -> Listing:
+        listing = readers[split](labels)
+        if not listing.paths:
+            raise NothingKept(f"{listing.label_file or tree.location} lists no images. Give other data or --split.")
+        return listing if labels else replace(listing, objects=None)
+
+    def select(listing: Listing) -> Listing:
+        listing = listing.keep(fog_mask(listing.paths, options.fog, labels, tree.location))
+        return listing.keep(filter_mask(listing, conditions, tree))
+
+    listings = _each_split(read, {split: split for split in chosen}, options)
+    others = {split: reader for split, reader in readers.items() if split not in chosen}
+    account = Account(tree, listings, others, labels and options.format != BARE)
+    faulty = account.unused
+    if (lost := account.lost_labels()) and not partly_labelled:
+        raise UserError(
+            f"{tree.location}: {lost}. Name and place each label file like its image, in one of the formats "
+            f"{', '.join(name for name in FORMATS if name != BARE)}. "
+            "If the unused files are no labels of these images, move them away."
+        )
+    if not labels and not tree.is_file and (format != BARE or options.split == ALL_SPLITS):
+        listings, left_out = images_as_they_lie(listings, faulty.get(UNLISTED, ()), tree, options, len(named) > 1)
+        faulty = {problem: files for problem, files in (faulty | left_out).items() if files}
+
+    listings = _each_split(select, listings, options)
+    unlabelled = [split for split, listing in listings.items() if listing.objects is None]
+    if 0 < len(unlabelled) < len(listings) and not partly_labelled:
+        raise UserError(
+            f"{tree.location} has no labels for the split {', '.join(unlabelled)}. Leave it out of --split."
+        )
+    dataset = assemble(listings, format, tree, faulty)
+    if lost:
+        dataset.problems = {**dataset.problems, LOST_LABELS: 1}
+        dataset.problem_files = {**dataset.problem_files, LOST_LABELS: [lost]}
+    return dataset
+
+
+def _each_split(work: Callable[[T], Listing], splits: Mapping[str, T], options: DataOptions) -> dict[str, Listing]:
+    """Where all splits are wanted, one that keeps no image is left out."""
+    listings, emptied = {}, {}
+    for split, given in splits.items():
+        try:
+            listings[split] = work(given)
         except NothingKept as error:
             emptied[split] = error
     if emptied and (not listings or options.split != ALL_SPLITS):

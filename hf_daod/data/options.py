@@ -31,6 +31,6 @@ class DataOptions:
     category_column: str = "category"
     """The objects' field that holds the classes."""
     box_format: Literal["xywh", "xyxy", "relative_xywh", "relative_xyxy", "relative_cxcywh"] | None = None
-    """The boxes' convention in a Hub or parquet dataset, where the values don't tell."""
+    """The boxes' convention in a stream or a metadata.jsonl, where the values don't tell, or in an odd COCO file."""
     class_names: tuple[str, ...] | None = None
-    """A streamed dataset's classes in the order of their numbers from 0, where it doesn't declare them."""
+    """A stream's or a metadata.jsonl's classes in the order of their numbers from 0, where it doesn't declare them."""

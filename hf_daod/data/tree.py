@@ -7,7 +7,7 @@ from pathlib import Path
 
 from hf_daod.core.errors import UserError
 from hf_daod.core.grouping import grouped
-from hf_daod.data.images import is_hidden, is_image_name
+from hf_daod.data.images import IMAGE_SUFFIXES, is_hidden
 
 MAX_DEPTH = 32
 MAX_FILES = 5_000_000
@@ -19,6 +19,7 @@ class Tree:
 
     def __init__(self, location: str | Path, images: str | None = None) -> None:
         self.location = Path(os.path.abspath(os.path.expanduser(location)))
+        self.as_given = str(location)
         self.is_file = self.location.is_file()
         self.root = _root_of_file(self.location) if self.is_file else self.location
         self.images_apart = Tree(images) if images else None
@@ -35,7 +36,7 @@ class Tree:
         """The images that label files may refer to."""
         if self.images_apart:
             return self.images_apart.images
-        return [path for path in self._below_root if is_image_name(path.rpartition("/")[2])]
+        return [path for path in self._below_root if path.lower().endswith(IMAGE_SUFFIXES)]
 
     def ending(self, *suffixes: str) -> list[str]:
         """The files whose name ends so, in any letter case. The suffixes are in lower case."""
@@ -52,6 +53,14 @@ class Tree:
                 return path[len(prefix) :].split("/")[:-1]
         return []
 
+    def name_of(self, path: str) -> str:
+        """A file's path from the root, or its last parts if it lies elsewhere."""
+        return path.removeprefix(f"{self.root}/") if self.holds(path) else "/".join(path.split("/")[-3:])
+
+    def holds(self, path: str) -> bool:
+        """Whether a file or folder is the root or lies below it."""
+        return f"{path}/".startswith(f"{self.root}/")
+
     @cached_property
     def _below_root(self) -> list[str]:
         files: list[str] = []
@@ -65,6 +74,11 @@ class Tree:
 def stem_of(path: str) -> str:
     """A file's name without folder and suffix."""
     return path.rpartition("/")[2].rpartition(".")[0]
+
+
+def folder_of(path: str) -> str:
+    """As `os.path.dirname` for a file below the file system's root, in a third of the time."""
+    return path.rpartition("/")[0]
 
 
 def _root_of_file(file: Path) -> Path:

@@ -1,65 +1,108 @@
 """Read another program's detections: COCO's results format, or Scalabel's predictions."""
 
 import logging
-import math
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 import numpy as np
 
 from hf_daod.core.errors import UserError
-from hf_daod.core.grouping import grouped
 from hf_daod.core.records import Dataset, Detections
 from hf_daod.data.classes import NO_CLASS, MatchedDataset, class_key
-from hf_daod.data.coco_schema import Result, pixel_corners
+from hf_daod.data.coco_schema import Result, look_up, pixel_corners, refuse_corners, rows_by_id
 from hf_daod.data.formats.bdd100k import RENAMED, read_frames
 from hf_daod.data.frames import UNSIZED
 from hf_daod.data.label_files import read_head, read_json
+from hf_daod.evaluation.image_names import places_by_name
 
 logger = logging.getLogger(__name__)
 
-_Row = tuple[int, str, Sequence[float], float]  # the image's place in the dataset, class, corners, score
 _SCALABEL = re.compile(rb'"(frames|labels|name)"\s*:')
+_COCO = re.compile(rb'"(image_id|file_name|annotations|categories)"')
+
+
+class _Image(msgspec.Struct, gc=False):
+    id: int | str
+    file_name: str = ""
+
+
+class _Category(msgspec.Struct):
+    id: int | str
+    name: str | int = ""
 
 
 class _Results(msgspec.Struct):
     annotations: list[Result]
+    images: list[_Image] = []
+    categories: list[_Category] = []
+
+
+class _Table(NamedTuple):
+    """A file's n detections. Images and classes are given by name where the file has names, and else by id."""
+
+    images: list[str]
+    classes: list[str]
+    boxes: np.ndarray  # (n, 4) corners
+    scores: np.ndarray  # (n,)
+    image_names: list[str] | None  # of all the file's images, also those without detections
+    has_class_names: bool
 
 
 def read_detections(path: str | Path, dataset: Dataset) -> list[Detections]:
     """The detections of each image, in the dataset's order and classes. The images need not exist."""
     if dataset.problems.get(UNSIZED):
         raise UserError(f"{dataset.name} has relative boxes, and images are missing or unreadable. Restore them.")
-    images = [(record.id, record.name) for record in dataset]
+    ids, names, sizes = zip(*((record.id, record.name, record.size or (0, 0)) for record in dataset), strict=True)
     head = read_head(path)
-    if b'"image_id"' not in head and _SCALABEL.search(head):
-        rows, label_of = _scalabel_rows(path, [name for _, name in images]), _labels_by_name(dataset)
+    is_scalabel = _SCALABEL.search(head) and (b'"box2d"' in head or not _COCO.search(head))
+    table = _scalabel_table(path) if is_scalabel else _coco_table(path, names_tell=len(set(names)) == len(names))
+    owners = _owners(table, ids, names, path)
+    kept = np.flatnonzero(owners >= 0)
+    if len(unsound := kept[~np.isfinite(np.column_stack([table.boxes, table.scores])[kept]).all(1)]):
+        raise UserError(f"{path}: a detection in {names[owners[unsound[0]]]} has a value that isn't finite. Remove it.")
+    if not is_scalabel:
+        refuse_corners(table.boxes[kept], np.array(sizes)[owners[kept]], str(path))
+
+    label_of = _labels_by_name(dataset) if table.has_class_names else _labels_by_id(dataset)
+    key_of = {name: class_key(name) if table.has_class_names else name for name in set(table.classes)}
+    labels = np.array([label_of.get(key_of[name], NO_CLASS) for name in table.classes], np.int64)
+    kept_classes = (table.classes[row] for row in kept)
+    if unknown := Counter(name for name in kept_classes if key_of[name] not in label_of):
+        _report_unknown(unknown, unknown.total() < len(kept), table.has_class_names, path, dataset)
+    kept = kept[labels[kept] != NO_CLASS]
+    return Detections(table.boxes, labels, table.scores).by_image(owners, kept, len(ids))
+
+
+def _owners(table: _Table, ids: Sequence[int | str], names: Sequence[str], path: str | Path) -> np.ndarray:
+    """(n,): each detection's image in the data, or -1. Named images may be others, which a filter or split left out."""
+    if table.image_names is None:
+        places = {str(id_): place for place, id_ in enumerate(ids)}
+        if foreign := next((image for image in table.images if image not in places), None):
+            raise _foreign_image(path, f"id {foreign}", ids)
     else:
-        rows, label_of = _coco_rows(path, [id_ for id_, _ in images]), _labels_by_id(dataset)
-
-    found: list[list[tuple[float, ...]]] = [[] for _ in images]
-    unknown: Counter[str] = Counter()
-    for image, category, box, score in rows:
-        if not all(map(math.isfinite, (*box, score))):
-            raise UserError(f"{path}: a detection in {images[image][1]} has a value that isn't finite. Remove it.")
-        if category not in label_of:
-            unknown[category] += 1
-        elif label_of[category] != NO_CLASS:
-            found[image].append((*box, label_of[category], score))
-    if unknown:
-        _report_unknown(unknown, any(found), path, dataset)
-    tables = (np.array(own, np.float64).reshape(-1, 6) for own in found)
-    return [Detections(table[:, :4], table[:, 4].astype(np.int64), table[:, 5]) for table in tables]
+        places = places_by_name(table.image_names, names, path)
+        if table.image_names and not places:
+            raise _foreign_image(path, table.image_names[0], names)
+        if skipped := [name for name in table.image_names if name not in places]:
+            logger.warning(
+                "%s: leaving out %d images that aren't in the data, such as %s.", path, len(skipped), skipped[0]
+            )
+        if absent := sorted(set(range(len(names))) - set(places.values())):
+            logger.warning(
+                "%s has nothing for %d of the data's images, such as %s.", path, len(absent), names[absent[0]]
+            )
+    return np.array([places.get(image, -1) for image in table.images], np.int64)
 
 
-def _report_unknown(unknown: Counter[str], any_known: bool, path: str | Path, dataset: Dataset) -> None:
+def _report_unknown(unknown: Counter[str], any_known: bool, by_name: bool, path: str | Path, dataset: Dataset) -> None:
     classes = ", ".join(f"{id_} ({name})" for id_, name in zip(dataset.category_ids, dataset.classes, strict=True))
     message = f"{path} has {unknown.total():,} detections of classes that {dataset.name} lacks: {', '.join(unknown)}."
     # Ids from 0 against ids from 1 would score each class as its neighbour.
-    if not any_known or "0" in unknown:
+    if not any_known or ("0" in unknown and not by_name):
         raise UserError(f"{message} Write them with the data's own: {classes}.")
     logger.warning("%s They are left out.", message)
 
@@ -78,37 +121,60 @@ def _labels_by_name(dataset: Dataset) -> dict[str, int]:
     return {old: labels[new] for old, new in RENAMED.items() if new in labels} | labels
 
 
-def _coco_rows(path: str | Path, ids: Sequence[int | str]) -> Iterator[_Row]:
+def _coco_table(path: str | Path, names_tell: bool) -> _Table:
+    """Unless the data's `names_tell` its images apart, as a stream's may not, they go by id."""
     content = read_json(path, list[Result] | _Results, "COCO's results format")
-    places = {str(id_): place for place, id_ in enumerate(ids)}
-    results = content if isinstance(content, list) else content.annotations
-    for result, box in zip(results, pixel_corners([result.bbox for result in results], str(path)), strict=True):
-        if str(result.image_id) not in places:
-            raise _foreign_image(path, f"id {result.image_id}", ids)
-        yield places[str(result.image_id)], str(result.category_id), box.tolist(), result.score
+    content, file = _Results(content) if isinstance(content, list) else content, str(path)
+    results = content.annotations
+
+    image_ids, class_ids = [str(each.image_id) for each in results], [str(each.category_id) for each in results]
+    files = _names_by_id(
+        [(image.id, image.file_name) for image in content.images],
+        [(each.image_id, each.file_name) for each in results],
+        "image_id",
+        file,
+    )
+    categories = _names_by_id(
+        [(category.id, str(category.name)) for category in content.categories],
+        [(each.category_id, each.category_name) for each in results],
+        "category_id",
+        file,
+    )
+    image_names = list(files.values()) if files and names_tell else None
+    if repeated := [name for name, count in Counter(image_names).items() if count > 1]:
+        raise UserError(f"{path} has several images called {repeated[0]}. Give each its path inside the data.")
+    images = [files[id_] for id_ in image_ids] if image_names else image_ids
+    classes = [categories[id_] for id_ in class_ids] if categories else class_ids
+    scores = np.array([result.score for result in results], np.float64)
+    return _Table(images, classes, pixel_corners(results, file), scores, image_names, bool(categories))
 
 
-def _scalabel_rows(path: str | Path, names: Sequence[str]) -> Iterator[_Row]:
-    """Frames go by file name. Those of other images are skipped, since a filter may have left them out."""
-    namesakes = grouped((name.rpartition("/")[2], place) for place, name in enumerate(names))
-    frames, skipped = read_frames(path), 0
+def _names_by_id(
+    listed: Sequence[tuple[int | str, str]], stated: Sequence[tuple[int | str, str | None]], field: str, file: str
+) -> dict[str, str]:
+    """From the file's list of images or categories, or else as every detection states them. Empty without names."""
+    if not listed or not all(name for _, name in listed):
+        return {str(id_): name for id_, name in stated if name} if all(name for _, name in stated) else {}
+    rows = rows_by_id([id_ for id_, _ in listed], "images" if field == "image_id" else "categories", file)
+    look_up([id_ for id_, _ in stated], rows, field, file)  # raises for an id that the list lacks
+    return {str(id_): name for id_, name in listed}
+
+
+def _scalabel_table(path: str | Path) -> _Table:
+    frames = read_frames(path)
+    images, classes, numbers = [], [], []
     for frame in frames:
-        name = frame.name.replace("\\", "/")
-        places = namesakes.get(name.rpartition("/")[2], [])
-        if len(places) > 1:
-            places = [place for place in places if f"/{names[place]}".endswith(f"/{name}")]
-            if len(places) != 1:
-                raise UserError(f"{path}: several images are called {name}. Name each by its path inside the data.")
-        skipped += not places
-        for label in (frame.labels or ()) if places else ():
+        for label in frame.labels or ():
             if label.box2d is not None:
                 if label.score is None or not label.category:
-                    raise UserError(f"{path}: a box in {name} lacks its score or category. Are these predictions?")
-                yield places[0], class_key(label.category), label.box2d.corners, label.score
-    if frames and skipped == len(frames):
-        raise _foreign_image(path, frames[0].name, names)
-    if skipped:
-        logger.warning("%s: leaving out %d frames whose images aren't in the data.", path, skipped)
+                    raise UserError(
+                        f"{path}: a box in {frame.name} lacks its score or category. Are these predictions?"
+                    )
+                images.append(frame.name)
+                classes.append(label.category)
+                numbers.append((*label.box2d.corners, label.score))
+    table = np.array(numbers, np.float64).reshape(-1, 5)
+    return _Table(images, classes, table[:, :4], table[:, 4], list(dict.fromkeys(each.name for each in frames)), True)
 
 
 def _foreign_image(path: str | Path, image: str, own: Sequence[int | str]) -> UserError:

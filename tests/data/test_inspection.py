@@ -6,6 +6,7 @@ import pytest
 from PIL import Image
 from rich.console import Console
 
+from hf_daod.commands.main import main
 from hf_daod.core.drawing import class_colour, draw, grid
 from hf_daod.core.errors import UserError
 from hf_daod.data.inspection import MISSING, UNREADABLE, inspect
@@ -80,3 +81,35 @@ def test_grid_holds_images_of_mixed_sizes():
     images = [Image.new("RGB", size, colour) for size, colour in zip([(50, 9), (9, 40), (1, 1)], colours, strict=True)]
     sheet = np.asarray(grid(images, 2, ["a" * 300, "two\nlines", ""]))
     assert [(sheet == colour).all(2).sum() for colour in colours] == [450, 360, 1]
+
+
+@pytest.mark.parametrize("name", ["sheet.png", "sheet.jpg"])
+def test_a_sheet_replaces_only_an_earlier_sheet(tmp_path, name):
+    data = write_coco(tmp_path / "data")
+    for _ in range(2):
+        inspect(data, sheet=tmp_path / name)
+    image = data / "val/val_000000.png"
+    before = image.read_bytes()
+    with pytest.raises(UserError, match="is no contact sheet"):
+        inspect(data / "annotations/instances_train.json", sheet=image)
+    with pytest.raises(UserError, match="would pass for one of the data's images"):
+        inspect(data, sheet=data / name)
+    assert image.read_bytes() == before and not (data / name).exists()
+
+
+def test_names_in_any_script_can_be_told_apart(tmp_path):
+    def tag(label, classes):
+        return (np.asarray(draw(Image.new("RGB", (320, 99), "white"), [(9, 50, 99, 90)], [label], classes)) < 60).all(2)
+
+    for classes in (["汽车", "行人"], ["Кот", "Дом"]):
+        assert (tag(0, classes) != tag(1, classes)).any()
+    text = shown(inspect(write_coco(tmp_path, {"train": 1}, ("汽车", "Кот"))))
+    assert "汽车 (drawn as #1)" in text and "Кот (" not in text
+
+
+@pytest.mark.parametrize("name", ["Site A: night", "[a]", "2024"])
+def test_a_path_is_not_yaml(tmp_path, monkeypatch, capsys, name):
+    write_images(tmp_path / name)
+    monkeypatch.chdir(tmp_path)
+    main(["inspect", name, "--sheet", f"{name}: all.png", "--json"])
+    assert json.loads(capsys.readouterr().out)["name"] == name and (tmp_path / f"{name}: all.png").is_file()

@@ -166,3 +166,39 @@ def test_relative_boxes_are_not_scored_without_their_image(tmp_path):
     (write_yolo(tmp_path) / "images/train/train_000000.png").write_text("damaged")
     with pytest.raises(UserError, match="relative boxes"):
         read_detections(save_json(tmp_path / "results.json", []), open_dataset(tmp_path))
+
+
+def named_results(files, classes=("van", "car")):
+    """A dataset file with one detection in each image, whose ids differ from the data's."""
+    return {
+        "images": [{"id": number, "file_name": name} for number, name in enumerate(files, 1)],
+        "categories": [{"id": number, "name": name} for number, name in enumerate(classes)],
+        "annotations": [result(number, 0) | {"score": number / 10} for number in range(1, len(files) + 1)],
+    }
+
+
+@pytest.mark.parametrize("folder", ["", "train/", "C:\\data\\train\\", "renamed/"])
+def test_a_dataset_file_goes_by_names(tmp_path, dataset, folder):
+    content = named_results([f"{folder}train_000001.png", f"{folder}train_000000.png", "val/train_000000.jpg"])
+    found = read_detections(save_json(tmp_path / "results.json", content), dataset)
+    assert [(own.labels.tolist(), own.scores.tolist()) for own in found] == [([2], [0.2]), ([2], [0.1])]
+
+
+def test_another_splits_namesake_is_another_image(tmp_path, dataset):
+    content = named_results(["val/train_000000.png", "train/train_000000.png", "val/train_000001.png"])
+    found = read_detections(save_json(tmp_path / "results.json", content), dataset)
+    assert [own.scores.tolist() for own in found] == [[0.2], []]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (named_results(["val/train_000000.png"]), "isn't among the data's"),
+        (named_results(["a/train_000000.png", "b/train_000000.png"]), "several images are called"),
+        (named_results(["train_000000.png"] * 2), "several images called"),
+        (named_results(["train_000000.png"], ["LABEL_0"]), "lacks: LABEL_0"),
+    ],
+)
+def test_names_that_fit_nothing_or_twice_are_refused(tmp_path, dataset, content, message):
+    with pytest.raises(UserError, match=message):
+        read_detections(save_json(tmp_path / "results.json", content), dataset)

@@ -9,6 +9,7 @@ import msgspec
 import numpy as np
 
 from hf_daod.data.cache import Arrays, cached_arrays
+from hf_daod.data.file_kinds import SCORE
 from hf_daod.data.formats import cityscapes
 from hf_daod.data.formats.coco import files_by_split, json_candidates, only_file
 from hf_daod.data.formats.folder import group_by_split, main_images
@@ -35,7 +36,6 @@ IGNORED_AS = {"other person": "person", "other vehicle": "car", "trailer": "truc
 _DETECTION_FILE = re.compile(r"(det_(v2_)?|bdd100k_labels_images_)(train|val)(_release)?")
 _FRAME = re.compile(rb'"name"\s*:')
 _CONTENT = re.compile(rb'"box2d"\s*:\s*\{|"timeofday"\s*:')
-_SCORE = re.compile(rb'"score"\s*:\s*0\.\d')
 _CACHE_FROM_BYTES = 2**20
 _ATTRIBUTE = "attribute:"
 
@@ -102,7 +102,7 @@ def read_frames(file: str | os.PathLike[str]) -> list[Frame]:
 def find(tree: Tree, options: DataOptions) -> Readers:
     """A label file for each split. A split with images alone, as `test` is, is unlabelled."""
     heads = {file: head for file in json_candidates(tree) if _is_scalabel(file, head := read_head(file))}
-    files = [file for file in heads if not _SCORE.search(heads[file])] or list(heads)  # labels before predictions
+    files = [file for file in heads if not SCORE.search(heads[file])] or list(heads)  # labels before predictions
     files = [file for file in files if _DETECTION_FILE.match(stem_of(file))] or files
     labelled = files_by_split(files, tree) or group_by_split(_clip_files(tree), tree)
     if not labelled:
@@ -164,6 +164,7 @@ def _read(files: list[str], whole_split: bool, split: str, tree: Tree) -> Listin
             key.removeprefix(_ATTRIBUTE): values for key, values in arrays.items() if key.startswith(_ATTRIBUTE)
         },
         label_file=file,
+        own_files=() if whole_split else files,
     )
 
 

@@ -66,12 +66,11 @@ def find(tree: Tree, options: DataOptions) -> Readers:
     if not images:
         images = [f"{os.path.dirname(file)}/{scene}{_IMAGE}.png" for scene, file in files.items()]
     pairs = {image: files.get(_scene(image)) for image in images}
-    own_files = list(files.values()) if labelled is tree else []
 
     def read_split(split: str, paths: list[str], labels: bool) -> Listing:
         # The density is chosen first, so that each mask is read once.
         chosen = list(compress(paths, fog_mask(paths, options.fog, labels, tree.location)))
-        return paired_readers(pairs, own_files, tree, _read, {split: chosen})[split](labels)
+        return paired_readers(pairs, tree, _read, {split: chosen})[split](labels)
 
     return {split: partial(read_split, split, paths) for split, paths in group_by_split(images, tree).items()}
 
@@ -93,7 +92,10 @@ def _read(pairs: dict[str, str]) -> Listing:
     files = list(pairs.values())
     arrays = cached_arrays("cityscapes", files, partial(_derive, files))
     problems = Counter({EIGHT_BIT: int(arrays["eight_bit"].sum())})
-    return Listing(list(pairs), objects_from_arrays(arrays), stated_sizes=arrays["sizes"], problems=problems)
+    polygons = [file.replace("_instanceIds.png", "_polygons.json") for file in files]  # the masks were drawn from them
+    return Listing(
+        list(pairs), objects_from_arrays(arrays), stated_sizes=arrays["sizes"], problems=problems, own_files=polygons
+    )
 
 
 def _derive(files: Sequence[str]) -> Arrays:

@@ -1,5 +1,6 @@
 """COCO's JSON: as published, as Roboflow exports it, and with `*_cocostyle.json` apart from the images."""
 
+import os
 import re
 from collections import Counter
 from collections.abc import Sequence
@@ -15,13 +16,14 @@ from hf_daod.core.records import Annotations
 from hf_daod.data.coco_schema import Annotation, Category, Image, look_up, pixel_corners, rows_by_id
 from hf_daod.data.filters import names_value, parse_filter
 from hf_daod.data.formats.locating import locate_images
-from hf_daod.data.label_files import read_head, read_json
+from hf_daod.data.label_files import HEAD_BYTES, read_head, read_json
 from hf_daod.data.listing import NO_SPLIT, Listing, Objects, Readers, attribute_columns
 from hf_daod.data.options import DataOptions
 from hf_daod.data.splits import split_of_folders, split_of_stem
 from hf_daod.data.tree import Tree, stem_of
 
-_SECTION = re.compile(rb'"(images|annotations|categories)"\s*:\s*\[')
+_SECTION = re.compile(rb'"(images|annotations)"\s*:\s*\[\s*([]{]|$)')
+_CATEGORIES = re.compile(rb'"categories"\s*:\s*\[')
 _USUAL_NAME = re.compile(r"^instances_|^_?annotations(\.coco)?$|_cocostyle$")
 _COMPANION = re.compile(r"^(captions|person_keypoints|panoptic|stuff)_|_caronly_")  # other tasks; a subset of classes
 _PLAIN_FIELDS = {"id", "file_name", "width", "height", "coco_url", "flickr_url", "date_captured", "license"}
@@ -80,7 +82,9 @@ def _is_coco(file: str) -> bool:
     head = read_head(file)
     if head.startswith(b"[") or b'"frames"' in head:
         return False
-    return bool(_USUAL_NAME.search(stem_of(file)) or _SECTION.search(head))
+    # Categories may fill the head. A file of nothing else, as Label Studio's `notes.json`, isn't COCO's.
+    starts_with_categories = _CATEGORIES.search(head) and os.path.getsize(file) > HEAD_BYTES
+    return bool(_USUAL_NAME.search(stem_of(file)) or _SECTION.search(head) or starts_with_categories)
 
 
 def _read(files: list[str], split: str, tree: Tree, options: DataOptions, labels: bool) -> Listing:
@@ -96,7 +100,7 @@ def _read(files: list[str], split: str, tree: Tree, options: DataOptions, labels
         attributes = attribute_columns([_attributes(entries[row]) for row in order])
     return Listing(
         paths=locate_images([image.file_name for image in images], file, split, tree),
-        objects=_objects(content, rows, file) if labels and content.annotations else None,
+        objects=_objects(content, rows, file, options.box_format) if labels and content.annotations else None,
         ids=[image.id for image in images],
         stated_sizes=np.array([(image.width or 0, image.height or 0) for image in images]).reshape(-1, 2),
         attributes=attributes,
@@ -114,14 +118,16 @@ def _attributes(image: dict[str, Any]) -> dict[str, Any]:
     return own | (nested if isinstance(nested, dict) else {})
 
 
-def _objects(content: _Labels, image_rows: dict[str, int], file: str) -> Objects:
+def _objects(content: _Labels, image_rows: dict[str, int], file: str, box_format: str | None) -> Objects:
+    if box_format not in (None, "xywh", "xyxy"):
+        raise UserError(f"--box_format {box_format} doesn't apply to {file}. COCO's boxes are in pixels: xywh or xyxy.")
     annotations = content.annotations or []
     category_ids = [annotation.category_id for annotation in annotations]
     categories = _real_categories(content.categories, set(map(str, category_ids)))
     if nameless := [category.id for category in categories if not str(category.name).strip()]:
         raise UserError(f"{file}: the category {nameless[0]} has no name. Give it one, since classes match by name.")
     category_rows = rows_by_id([category.id for category in categories], "categories", file)
-    boxes = pixel_corners([annotation.bbox for annotation in annotations], file)
+    boxes = pixel_corners(annotations, file, are_corners=box_format == "xyxy")
     values = Annotations(
         boxes=boxes,
         labels=look_up(category_ids, category_rows, "category_id", file),
@@ -134,6 +140,7 @@ def _objects(content: _Labels, image_rows: dict[str, int], file: str) -> Objects
         values=values,
         classes=tuple(str(category.name).strip() for category in categories),
         category_ids=tuple(category.id for category in categories),
+        may_be_corners=box_format is None,
     )
 
 

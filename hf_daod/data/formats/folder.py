@@ -1,6 +1,5 @@
 """Images without labels: a folder, nested or not, or one file."""
 
-import logging
 from collections.abc import Iterable
 from functools import partial
 
@@ -9,9 +8,7 @@ from hf_daod.data.images import is_image_name
 from hf_daod.data.listing import NO_SPLIT, Listing, Readers
 from hf_daod.data.options import DataOptions
 from hf_daod.data.splits import split_of_folders
-from hf_daod.data.tree import Tree
-
-logger = logging.getLogger(__name__)
+from hf_daod.data.tree import Tree, folder_of
 
 # Downloads that hold the same scenes again, or masks, each beside the folder of the images proper.
 _BESIDE = {
@@ -38,11 +35,15 @@ def _read(paths: list[str], labels: bool) -> Listing:
 
 def main_images(tree: Tree) -> list[str]:
     """The tree's images without the by-products of well-known datasets."""
-    folders = {path.rpartition("/")[0] for path in tree.images}
-    names = {folder: set(tree.folders_of(f"{folder}/")) for folder in folders}
+    return without_by_products(tree.images, [], tree)
+
+
+def without_by_products(images: list[str], beside: list[str], tree: Tree) -> list[str]:
+    """`beside` are more images of the tree, whose folders tell which dataset this is."""
+    names = {folder: set(tree.folders_of(f"{folder}/")) for folder in set(map(folder_of, [*images, *beside]))}
     present = set().union(*names.values())
     unwanted = {extra for extra, main in _BESIDE.items() if main in present}
-    return [path for path in tree.images if not names[path.rpartition("/")[0]] & unwanted]
+    return [path for path in images if not names[folder_of(path)] & unwanted]
 
 
 def group_by_split(paths: Iterable[str], tree: Tree) -> dict[str, list[str]]:
@@ -54,6 +55,5 @@ def group_by_split(paths: Iterable[str], tree: Tree) -> dict[str, list[str]]:
     groups = grouped((split_of[path.rpartition("/")[0]], path) for path in paths)
     if NO_SPLIT in groups and len(groups) <= 2:
         return {NO_SPLIT: paths}
-    if strays := groups.pop(NO_SPLIT, None):
-        logger.warning("Leaving out %d files that lie in no split's folder, such as %s.", len(strays), strays[0])
+    groups.pop(NO_SPLIT, None)
     return groups

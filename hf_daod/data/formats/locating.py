@@ -59,9 +59,10 @@ def _search(paths: list[str], names: list[str], images: list[str], label_file: s
     by_ending = grouped((ending, image) for image in images for ending in _endings(image, depth))
 
     def search(path: str, name: str) -> str:
-        found = next((by_ending[ending] for ending in _endings(name, depth) if ending in by_ending), [path])
-        if os.path.isfile(path):
+        # If the folder that a name states exists, a namesake in another one is another image.
+        if os.path.isfile(path) or ("/" in name and os.path.isdir(os.path.dirname(path))):
             return path
+        found = next((by_ending[ending] for ending in _endings(name, depth) if ending in by_ending), [path])
         if len(found) > 1:
             raise UserError(
                 f"{label_file} names the image {name}, which may be {found[0]} or {found[1]}. "
@@ -69,7 +70,10 @@ def _search(paths: list[str], names: list[str], images: list[str], label_file: s
             )
         return found[0]
 
-    return list(map(search, paths, names))
+    located = list(map(search, paths, names))
+    # Of two names that lead to one file, at most one is right.
+    names_of = grouped(zip(located, paths, strict=True))
+    return [found if len(set(names_of[found])) == 1 else path for found, path in zip(located, paths, strict=True)]
 
 
 def _endings(path: str, depth: int) -> list[str]:

@@ -3,18 +3,16 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 
 from hf_daod.data.formats.folder import group_by_split
-from hf_daod.data.listing import NO_SPLIT, Listing, Readers
+from hf_daod.data.listing import Listing, Readers
 from hf_daod.data.splits import split_of_folders, split_role
-from hf_daod.data.tree import Tree, stem_of
+from hf_daod.data.tree import Tree, folder_of, stem_of
 
 Pairs = dict[str, str | None]  # each image's label file
 ReadPairs = Callable[[dict[str, str]], Listing]
 
-ORPHANS = "label files without an image, left out"
-UNLABELLED = "images without a label file, left out"
 _ROLE_FOLDERS = {
     *("images", "jpegimages", "image_2", "data_object_image_2"),
     *("labels", "annotations", "label_2", "data_object_label_2"),
@@ -29,9 +27,14 @@ def pair_files(images: Sequence[str], label_files: Sequence[str], tree: Tree) ->
     if not images:
         return {f"{file.rpartition('.')[0]}.jpg": file for file in label_files}
 
+    @cache
+    def folder_keys(folder: str) -> tuple[tuple[str, ...], str | None]:
+        folders = place_of(f"{folder}/", tree)[:-1]
+        return folders, split_role(split_of_folders(folders))
+
     def keys(path: str) -> tuple[tuple[str, ...], tuple[str | None, str]]:
-        folders = [folder for folder in tree.folders_of(path) if folder.lower() not in _ROLE_FOLDERS]
-        return (*folders, stem_of(path)), (split_role(split_of_folders(folders)), stem_of(path))
+        (folders, role), stem = folder_keys(folder_of(path)), stem_of(path)
+        return (*folders, stem), (role, stem)
 
     by_place, by_stem = {}, defaultdict(list)
     for file in label_files:
@@ -46,22 +49,20 @@ def pair_files(images: Sequence[str], label_files: Sequence[str], tree: Tree) ->
     }
 
 
-def paired_readers(
-    pairs: Pairs, label_files: Sequence[str], tree: Tree, read: ReadPairs, groups: dict[str, list[str]] | None = None
-) -> Readers:
-    """A reader for each group of images; by default the folders name them. A group with no label file is unlabelled."""
-    orphans = Counter(split_of_folders(tree.folders_of(file)) for file in set(label_files) - set(pairs.values()))
+def place_of(path: str, tree: Tree) -> tuple[str, ...]:
+    """What an image and its label file have in common: their folders but `images` and `labels`, and their stem."""
+    return (*(folder for folder in tree.folders_of(path) if folder.lower() not in _ROLE_FOLDERS), stem_of(path))
 
-    def read_split(split: str, images: list[str], labels: bool) -> Listing:
+
+def paired_readers(pairs: Pairs, tree: Tree, read: ReadPairs, groups: dict[str, list[str]] | None = None) -> Readers:
+    """A reader for each group of images; by default the folders name them. A group with no label file is unlabelled."""
+
+    def read_split(images: list[str], labels: bool) -> Listing:
         labelled = {image: file for image in images if (file := pairs[image]) is not None}
         if not labels or not labelled:
             return Listing(images)
         listing = read(labelled)
-        lone = orphans.pop(split, 0) + orphans.pop(NO_SPLIT, 0)  # taken out, so that joined splits count each once
-        return replace(
-            listing, problems=listing.problems + Counter({UNLABELLED: len(images) - len(labelled), ORPHANS: lone})
-        )
+        own_files = [*listing.own_files, *filter(None, labelled.values())]
+        return replace(listing, own_files=own_files, unmatched=[image for image in images if not pairs[image]])
 
-    return {
-        split: partial(read_split, split, images) for split, images in (groups or group_by_split(pairs, tree)).items()
-    }
+    return {split: partial(read_split, images) for split, images in (groups or group_by_split(pairs, tree)).items()}

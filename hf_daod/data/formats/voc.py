@@ -4,15 +4,15 @@ import os
 import re
 from collections import defaultdict
 from xml.etree import ElementTree
-from xml.parsers.expat import ErrorString
 
 import numpy as np
 
 from hf_daod.core.errors import UserError
 from hf_daod.core.grouping import grouped
+from hf_daod.data.formats import cvat
 from hf_daod.data.formats.folder import main_images
 from hf_daod.data.formats.pairing import Pairs, pair_files, paired_readers
-from hf_daod.data.label_files import parse_numbers, read_bytes, read_head, read_lines
+from hf_daod.data.label_files import parse_numbers, read_head, read_lines, read_xml
 from hf_daod.data.listing import Listing, ObjectCollector, Readers
 from hf_daod.data.options import DataOptions
 from hf_daod.data.splits import split_role
@@ -30,11 +30,13 @@ def find(tree: Tree, options: DataOptions) -> Readers:
     if not label_files or tree.is_file:
         return {}
     pairs = pair_files(main_images(tree), label_files, tree)
-    return paired_readers(pairs, label_files, tree, _read, _listed_splits(pairs, tree))
+    return paired_readers(pairs, tree, _read, _listed_splits(pairs, tree))
 
 
 def _holds_labels(folder: str, files: list[str]) -> bool:
-    return folder.endswith("/Annotations") or any(_ROOT_TAG.search(read_head(file)) for file in files[:_SNIFFED_FILES])
+    heads = list(map(read_head, files[:_SNIFFED_FILES]))
+    by_name = folder.endswith("/Annotations") and not any(map(cvat.ROOT_TAG.search, heads))
+    return by_name or any(map(_ROOT_TAG.search, heads))
 
 
 def _listed_splits(pairs: Pairs, tree: Tree) -> dict[str, list[str]]:
@@ -74,12 +76,7 @@ def _read(pairs: dict[str, str]) -> Listing:
 
 
 def _parse(file: str) -> ElementTree.Element:
-    try:
-        root = ElementTree.fromstring(read_bytes(file))
-    except ElementTree.ParseError as error:
-        raise UserError(f"{file}, line {error.position[0]}: {ErrorString(error.code)}. Repair the XML.") from error
-    except (ValueError, LookupError) as error:  # the declared encoding
-        raise UserError(f"{file}, line 1: {error}. Save the file as UTF-8.") from error
+    root = read_xml(file)
     if root.tag != "annotation":
         raise UserError(f"{file} lies among VOC labels but starts with <{root.tag}>, not <annotation>. Move it away.")
     return root

@@ -1,7 +1,5 @@
 """Layouts whose index is read whole, and whose images are files fetched one by one: FiftyOne's, and image folders."""
 
-import codecs
-import logging
 import posixpath
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -12,18 +10,20 @@ from typing import Any
 import msgspec
 
 from hf_daod.core.errors import UserError
+from hf_daod.data.file_kinds import UNLISTED
 from hf_daod.data.fog import fog_mask
+from hf_daod.data.images import is_image_name
+from hf_daod.data.label_files import parse_json
 from hf_daod.data.options import DataOptions
 from hf_daod.data.splits import Purpose, split_role
 from hf_daod.data.streams.catalog import chosen_splits
+from hf_daod.data.streams.metadata import FOLDER_INDEX, entry_objects, read_entries
 from hf_daod.data.streams.objects import read_objects
 from hf_daod.data.streams.paths import FIFTYONE_INDEX, is_label_file
 from hf_daod.data.streams.rows import Key, Layout, Place, Row, own_id, stated_size
 from hf_daod.data.streams.stores import Store
 
-logger = logging.getLogger(__name__)
-
-_FOLDER_INDEX = "metadata.jsonl"
+_NOT_STREAMED = "files that may be labels, which a stream can't use: download and unpack the data"
 
 
 class Listing(Layout):
@@ -61,30 +61,23 @@ class ImageFolder(Listing):
     ) -> None:
         super().__init__(store, splits, options)
         self.format = format
-        indexes = {str(folder / _FOLDER_INDEX) for path in self.files for folder in PurePosixPath(path).parents}
+        indexes = {str(folder / FOLDER_INDEX) for path in self.files for folder in PurePosixPath(path).parents}
         listed = dict(entry for index in sorted(indexes & store.sizes.keys()) for entry in self._entries(index))
         self.labelled = labels and self.has_objects(sorted({name for fields in listed.values() for name in fields}))
         paths = list(compress(self.files, fog_mask(self.files, options.fog, labels, Path(store.name))))
-        if self.labelled and (unlisted := len(set(paths) - listed.keys())):
-            logger.warning("%s: leaving out %d images that no %s lists.", store.location, unlisted, _FOLDER_INDEX)
+        if self.labelled and (unlisted := [path for path in paths if path not in listed]):
+            self.unused[UNLISTED] = unlisted
             paths = [path for path in paths if path in listed]
         for path in paths:
             fields = listed.get(path, {})
-            objects = (
-                read_objects(fields.get(options.objects_column), options, None, store.where(path))
-                if self.labelled
-                else None
-            )
+            objects = entry_objects(fields, options, store.where(path)) if self.labelled else None
             self._add(Row(path, store.image(path), own_id(fields), objects, stated_size(fields)), fields)
-        if labels and not self.labelled and (ignored := next(filter(is_label_file, store.sizes), None)):
-            logger.warning("A stream can't use labels such as %s: download and unpack the data.", store.where(ignored))
+        if labels and not self.labelled and (ignored := list(filter(is_label_file, store.sizes))):
+            self.unused[_NOT_STREAMED] = ignored
 
     def _entries(self, index: str) -> Iterator[tuple[str, dict[str, Any]]]:
-        for number, line in enumerate(self.store.read(index).splitlines(), 1):
-            if line.strip():
-                where = f"{self.store.where(index)}, line {number}"
-                fields = _parse(line, dict[str, Any], where)
-                yield _listed_file(self.store, posixpath.dirname(index), fields.get("file_name"), where), fields
+        for where, name, fields in read_entries(self.store.read(index), self.store.where(index)):
+            yield _listed_file(self.store, posixpath.dirname(index), name, where), fields
 
 
 class _Samples(msgspec.Struct):
@@ -105,15 +98,19 @@ class FiftyOne(Listing):
     def __init__(self, store: Store, options: DataOptions, purpose: Purpose, labels: bool) -> None:
         where = store.where(FIFTYONE_INDEX)
         samples, tagged = {}, dict[str, list[str]]()
-        for sample in _parse(store.read(FIFTYONE_INDEX), _Samples, where).samples:
-            head = _parse(sample, _Head, where)
+        for sample in parse_json(store.read(FIFTYONE_INDEX), _Samples, where).samples:
+            head = parse_json(sample, _Head, where)
             samples[path := _listed_file(store, "", head.filepath, where)] = sample
             for tag in filter(split_role, head.tags or ()):
                 tagged.setdefault(tag, []).append(path)
         super().__init__(store, chosen_splits(tagged, list(samples), options, purpose, store.location), options)
 
+        images = (path for path in store.sizes if path.startswith("data/") and is_image_name(path))
+        if unlisted := [path for path in images if path not in samples]:
+            self.unused[UNLISTED] = unlisted
+
         def fields_of(path: str) -> dict[str, Any]:
-            return _parse(samples[path], dict[str, Any], where)
+            return parse_json(samples[path], dict[str, Any], where)
 
         column = self._detections_column(map(fields_of, self.files)) if labels else None
         self.labelled = column is not None
@@ -139,13 +136,6 @@ class FiftyOne(Listing):
                 f"Set `objects_column` to one of: {', '.join(sorted(found))}."
             )
         return next(iter(found), None)
-
-
-def _parse(text: bytes | msgspec.Raw, shape: Any, where: str) -> Any:
-    try:
-        return msgspec.json.decode(bytes(text).removeprefix(codecs.BOM_UTF8), type=shape)
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise UserError(f"{where} is malformed: {error}. Mend it.") from error
 
 
 def _listed_file(store: Store, folder: str, name: Any, where: str) -> str:

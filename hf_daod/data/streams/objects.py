@@ -11,6 +11,8 @@ from hf_daod.data.options import DataOptions
 
 CROWD, AREA = "iscrowd", "area"
 
+IMAGES_JUDGED = 64  # the first with boxes, by which their convention is told
+
 _ABSOLUTE = ("xywh", "xyxy")
 _RELATIVE = ("relative_xywh", "relative_xyxy", "relative_cxcywh")
 _LARGEST_FRACTION = 1.5  # no box in pixels has all four numbers below it

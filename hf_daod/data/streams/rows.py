@@ -5,13 +5,16 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from hf_daod.core.errors import UserError
+from hf_daod.data.file_kinds import unread_media
 from hf_daod.data.filters import RowFilter
 from hf_daod.data.options import DataOptions
 from hf_daod.data.streams.objects import Objects
-from hf_daod.data.streams.stores import Store
+
+if TYPE_CHECKING:  # the stores import huggingface_hub, which a local folder needn't pay for
+    from hf_daod.data.streams.stores import Store
 
 # A block is read and shuffled whole. Cursors count in blocks, so a change to these breaks resuming.
 BLOCK_BYTES = 16 << 20
@@ -43,11 +46,12 @@ class Layout(ABC):
     box_format: str | None = None  # where the format fixes it
     declared_classes: tuple[str, ...] | None = None  # numbered from 0
 
-    def __init__(self, store: Store, splits: Mapping[str, Sequence[str]], options: DataOptions) -> None:
+    def __init__(self, store: "Store", splits: Mapping[str, Sequence[str]], options: DataOptions) -> None:
         """`splits` holds the files of each split to read, or all files under ""."""
         self.store, self.splits, self.options = store, splits, options
         self.files = list(dict.fromkeys(path for paths in splits.values() for path in paths))
         self.filter = RowFilter(options.filter)
+        self.unused: dict[str, list[str]] = unread_media(store.sizes)  # the files of each problem
 
     @abstractmethod
     def blocks(

@@ -11,18 +11,17 @@ import numpy as np
 
 from hf_daod.core.errors import UserError
 from hf_daod.core.records import Cursor, Dataset, Record
-from hf_daod.data.cleaning import clean_annotations, log_problems
+from hf_daod.data.cleaning import FILES_NAMED, clean_annotations, log_problems
 from hf_daod.data.formats import bdd100k
 from hf_daod.data.images import UnreadableImage, image_size
 from hf_daod.data.options import DataOptions
-from hf_daod.data.streams.objects import infer_box_format, to_corners
+from hf_daod.data.streams.objects import IMAGES_JUDGED, infer_box_format, to_corners
 from hf_daod.data.streams.rows import Layout, Row
 from hf_daod.data.streams.shuffling import endless_rows
 
 logger = logging.getLogger(__name__)
 
-# The boxes' convention is judged on the first images with boxes among the first rows.
-_IMAGES_JUDGED, _ROWS_SEARCHED = 64, 2000
+_ROWS_SEARCHED = 2000  # for images with boxes, on which their convention is judged
 
 
 class Stream(Dataset):
@@ -31,7 +30,9 @@ class Stream(Dataset):
     def __init__(self, layout: Layout, options: DataOptions, reopen: Callable[[str], "Stream"]) -> None:
         self._layout, self._reopen, self._location = layout, reopen, layout.store.location
         self.name, self.format, self.revision = layout.store.name, layout.format, layout.version()
-        self.problems: Counter[str] = Counter()
+        self._unused = {problem: len(files) for problem, files in layout.unused.items()}
+        self.problem_files = {problem: files[:FILES_NAMED] for problem, files in layout.unused.items()}
+        self.problems: Counter[str] = Counter(self._unused)
         self._problems_logged = False
         if not layout.files or next(layout.rows(), None) is None:
             raise layout.filter.nothing_kept(self._location)
@@ -50,7 +51,7 @@ class Stream(Dataset):
             self._box_format = layout.box_format or options.box_format or self._infer_box_format()
 
     def __iter__(self) -> Iterator[Record]:
-        self.problems.clear()
+        self._restart_counts()
         for position, row in enumerate(self._layout.rows(), 1):
             yield self._record(row, position, self.problems)
         self._log_problems()
@@ -66,7 +67,7 @@ class Stream(Dataset):
             )
         if cursor and cursor["revision"] != self.revision:
             yield from self._as_it_was(cursor["revision"]).endless(seed, cursor, shard)
-        self.problems.clear()
+        self._restart_counts()
         for row, position in endless_rows(self._layout, seed, shard, cursor):
             if position["pass"]:
                 self._log_problems()
@@ -100,15 +101,19 @@ class Stream(Dataset):
         earlier.problems = self.problems
         return earlier
 
+    def _restart_counts(self) -> None:
+        self.problems.clear()
+        self.problems.update(self._unused)
+
     def _log_problems(self) -> None:
-        if not self._problems_logged:
-            log_problems(self.name, self.problems)
+        if not self._problems_logged:  # the unused files were told at the opening
+            log_problems(self.name, self.problems - Counter(self._unused))
         self._problems_logged = True
 
     def _infer_box_format(self) -> str:
         rows = islice(self._layout.rows(), _ROWS_SEARCHED)
         boxed = ((row.objects.boxes, row) for row in rows if row.objects and row.objects.classes)
-        samples = [(boxes, size) for boxes, row in islice(boxed, _IMAGES_JUDGED) if (size := _size(row, fetch=True))]
+        samples = [(boxes, size) for boxes, row in islice(boxed, IMAGES_JUDGED) if (size := _size(row, fetch=True))]
         box_format = infer_box_format(samples, self._location)
         logger.info("The boxes of %s are %s, by their values.", self._location, box_format)
         return box_format
@@ -129,7 +134,8 @@ class Stream(Dataset):
         labels = np.array([self._labels[name] for name in objects.classes], np.int64)
         crowd = objects.crowd | np.array([name in self._ignored for name in objects.classes], bool)
         areas = None if relative else objects.areas  # beside relative boxes, an area could be in either unit
-        return replace(record, annotations=clean_annotations(corners, labels, size, problems, crowd, areas=areas))
+        annotations = clean_annotations(corners, labels, size, problems, crowd, areas=areas)
+        return replace(record, annotations=annotations, size=size)
 
 
 def _size(row: Row, fetch: bool) -> tuple[int, int] | None:

@@ -11,8 +11,8 @@ from PIL import Image
 
 from hf_daod.core.errors import UserError
 from hf_daod.data import frames
+from hf_daod.data.file_kinds import UNLISTED, UNUSED_LABELS
 from hf_daod.data.formats import bdd100k, cityscapes
-from hf_daod.data.formats.pairing import ORPHANS, UNLABELLED
 from tests.data.reading import CAR, ONE_CAR, edit, names, objects, read
 from tests.miniatures import (
     CLASSES,
@@ -206,7 +206,7 @@ def test_unpaired_files_are_counted(tmp_path):
     (tmp_path / "VOC2012/JPEGImages/train_000000.jpg").unlink()
     (tmp_path / "VOC2012/Annotations/train_000001.xml").unlink()
     dataset = read(tmp_path)
-    assert (dataset.size, dataset.problems) == (2, {UNLABELLED: 1, ORPHANS: 1})
+    assert (dataset.size, dataset.problems) == (2, {UNLISTED: 1, UNUSED_LABELS: 1})
 
 
 @pytest.mark.parametrize(

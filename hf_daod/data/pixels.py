@@ -1,0 +1,61 @@
+"""Bring any image to 8-bit RGB with its contrast. `reporting/read_image.py.jinja` says the same for the card."""
+
+import re
+from typing import IO
+
+import numpy as np
+from PIL import Image, ImageFile
+
+_OUTLIERS = 0.02  # of the distinct values, at each end. So a border or a no-data value counts once, whatever its area.
+_ENOUGH_CONTRAST = 0.25  # of the range from black to white
+_DEEP_COLOUR = re.compile(r"RGB[AX]?;16[BLN]")  # Pillow's names for 16 bits a band, by byte order
+
+
+def to_rgb(image: ImageFile.ImageFile, file: IO[bytes]) -> Image.Image:
+    """`image` has been opened from `file`, and not yet loaded."""
+    deep_colour = _DEEP_COLOUR.search(str(image.tile[:1]))
+    image.load()
+    shown: Image.Image = image
+    if image.mode.startswith(("I", "F")):
+        shown = _eight_bits(np.asarray(image))
+    elif deep_colour:
+        shown = _eight_bits((np.asarray(image, np.uint16) << 8 | _low_bytes(file, deep_colour[0]))[..., :3])
+    if image.mode == "RGBA" and _fourth_band_is_alpha(image):
+        shown.putalpha(image.getchannel("A"))
+    elif image.mode == "RGBA":
+        return shown.convert("RGB")
+    if shown.has_transparency_data:
+        layer = shown if shown.mode == "RGBA" else shown.convert("RGBA")
+        shown = Image.new("RGB", layer.size, "white")
+        shown.paste(layer, mask=layer)
+    return shown if shown.mode == "RGB" else shown.convert("RGB")
+
+
+def _eight_bits(values: np.ndarray) -> Image.Image:
+    """On the scale of their type where that shows them well, and else stretched from black to white."""
+    levels = np.unique(values[np.isfinite(values)])
+    low, high = np.quantile(levels if len(levels) else [0], (_OUTLIERS, 1 - _OUTLIERS), method="nearest").tolist()
+    white = 65535 if values.dtype.kind != "f" else 1 if high <= 1 else 255
+    if low == high or (low >= 0 and high <= white and high - low > _ENOUGH_CONTRAST * white):
+        low, high = 0, white
+    fractions = (np.nan_to_num(values.astype(np.float64), nan=low).clip(low, high) - low) / (high - low)
+    return Image.fromarray((255 * fractions).round().astype(np.uint8))
+
+
+def _low_bytes(file: IO[bytes], layout: str) -> np.ndarray:
+    """Pillow keeps only the high byte of 16-bit colour. Told the opposite byte order, it keeps the low one."""
+    opposite = layout[:-1] + ("L" if layout.endswith("B") else "B")
+    image = Image.open(file)
+    image.tile = [
+        tile._replace(args=(opposite, *tile.args[1:]) if isinstance(tile.args, tuple) else opposite)
+        for tile in image.tile
+    ]
+    return np.asarray(image)
+
+
+def _fourth_band_is_alpha(image: Image.Image) -> bool:
+    """Programs tag a TIFF's near-infrared band as alpha. Real transparency is mostly all or nothing."""
+    if image.format != "TIFF":
+        return True
+    counts = image.getchannel("A").histogram()
+    return counts[255] > 0 and counts[0] + counts[255] > sum(counts) / 2
