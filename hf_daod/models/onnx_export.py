@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from onnxscript import ir
+from onnxscript import ir, optimizer
 from torch import Tensor, nn
 
 from hf_daod.core.structures import Size
@@ -30,9 +30,14 @@ def write_onnx(stock: Any, preprocessing: Preprocessing, size: Size, path: Path)
         input_names=["pixel_values"],
         output_names=["logits", "pred_boxes"],
         dynamo=True,
+        optimize=False,
         verbose=False,
     )
     assert program is not None
+    # The full optimiser also fuses clamps, and loses the bounds where two fusions share an input, as with two stages.
+    optimizer.inline(program.model)
+    optimizer.fold_constants(program.model)
+    optimizer.remove_unused_nodes(program.model)
     # The exporter notes a stack trace on each node, with the paths of this machine.
     ir.passes.common.ClearMetadataAndDocStringPass()(program.model)
     names = stock.config.id2label

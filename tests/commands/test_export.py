@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from transformers import AutoConfig, AutoModelForObjectDetection
 
 import hf_daod
 from hf_daod import UserError
@@ -45,3 +46,21 @@ def test_mistakes_are_named(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "onnxscript", None)
     with pytest.raises(UserError, match="pip install onnx"):
         hf_daod.export(reference.DETECTOR, tmp_path / "a.onnx", 96, 96)
+
+
+def test_a_two_stage_detector_runs_in_onnx_runtime(tmp_path):
+    import onnxruntime
+
+    small = {"encoder_layers": 1, "decoder_layers": 2, "num_feature_levels": 3, "two_stage_num_proposals": 10}
+    torch.manual_seed(0)
+    config = AutoConfig.from_pretrained(reference.DETECTOR, two_stage=True, with_box_refine=True, **small)
+    stock = AutoModelForObjectDetection.from_config(config).eval()
+    stock.save_pretrained(tmp_path / "model")
+    path = hf_daod.export(tmp_path / "model", tmp_path / "detector.onnx", 64, 96)
+    pixels = torch.randn(1, 3, 64, 96)
+    session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+    logits, boxes = session.run(None, {"pixel_values": pixels.numpy()})
+    with torch.no_grad():
+        expected = stock(pixels)
+    np.testing.assert_allclose(logits, expected.logits, rtol=0, atol=1e-4)
+    np.testing.assert_allclose(boxes, expected.pred_boxes, rtol=0, atol=1e-4)
