@@ -40,6 +40,11 @@ def push(folder: Path, repo: str, public: bool = False) -> str:
         url = check_access(repo, public)
     except UserError as error:
         raise UserError(f"{error}\n{retry}") from error
+    if CARD not in files and _has_card_and_weights(url.repo_id):
+        raise UserError(
+            f"{folder} has no {CARD}, and the card in {repo} would stay and describe other weights. "
+            f"Write a {CARD} for these weights in their folder, or name a new repository."
+        )
     try:
         additions = [CommitOperationAdd(name, content) for name, content in files.items()]
         HfApi().create_commit(url.repo_id, additions, commit_message="Upload the detector with hf_daod")
@@ -71,6 +76,14 @@ def check_access(repo: str, public: bool) -> RepoUrl:
     if private and public:
         logger.warning("%s is private and stays so. Its settings page can make it public: %s/settings", repo, url)
     return url
+
+
+def _has_card_and_weights(repo: str) -> bool:
+    try:
+        names = {file.rfilename for file in HfApi().model_info(repo).siblings or ()}
+    except (httpx.HTTPError, OSError) as error:
+        raise UserError(f"Could not list {repo} on the Hub: {error}\nCheck the connection and retry.") from error
+    return CARD in names and any(name.endswith((".safetensors", ".bin")) for name in names)
 
 
 def _publishable(folder: Path) -> dict[str, bytes | Path]:

@@ -157,3 +157,14 @@ def test_a_damaged_or_missing_file_is_named(hub, run, name):
     file.unlink()
     with pytest.raises(UserError, match=f"lacks {name}"):
         push(run, REPO)
+
+
+def test_weights_without_a_card_do_not_go_beside_the_card_of_others(hub, run):
+    last = shutil.copytree(DETECTOR, run / "stages/last")
+    hub.publish(REPO, {"README.md": b"A detector will come."}, kind="models", private=True)
+    push(last, REPO)
+    push(run, REPO)
+    commits = len(hub.repos["models", REPO].commits)
+    with pytest.raises(UserError, match=r"has no README\.md.*describe other weights"):
+        push(last, REPO)
+    assert len(hub.repos["models", REPO].commits) == commits
