@@ -23,6 +23,7 @@ def evaluate(
     class_map: dict[str, str | None] | None = None,
     score_classes: list[str] | None = None,
     attention: Literal["auto", "numba", "triton", "hub", "torch"] = "auto",
+    device: str = "auto",
     **options: Any,
 ) -> Scores:
     """Score a model, or a file of detections, on labelled images.
@@ -30,10 +31,11 @@ def evaluate(
     Args:
         data: A file, a folder or hf://datasets/ORG/NAME. Where it has splits, the validation one is taken.
         model: A model folder, a run's output folder or a Hub id.
-        detections: In place of a model, a COCO results file or Scalabel predictions.
+        detections: In place of a model, a COCO results or dataset file, or Scalabel predictions.
         class_map: Renames, merges or drops (null) the data's classes, to match them with the model's.
         score_classes: The classes to score. By default all that the model and the data share.
         attention: The attention backend.
+        device: Such as cpu, cuda or cuda:1. By default a GPU if there is one, and on a Mac the CPU.
     """
     if (model is None) == (detections is None):
         raise UserError("Give either --model or --detections.")
@@ -47,12 +49,14 @@ def evaluate(
         truths = [record.annotations for record in dataset if record.annotations is not None]
     else:
         # torch takes seconds to import, and a file of detections doesn't need it.
+        from hf_daod.inference.shrinking import warn_of_shrinking
         from hf_daod.inference.validation import truths_and_detections
         from hf_daod.models.storage import load_for_inference
 
         check_images(dataset)
-        detector, preprocessing = load_for_inference(str(model), attention)
+        detector, preprocessing = load_for_inference(str(model), attention, device)
         dataset = match_classes(dataset, detector.classes, class_map or {})
+        warn_of_shrinking(dataset, preprocessing)
         truths, found = truths_and_detections(detector, preprocessing, dataset)
     return score(truths, found, dataset.classes, score_classes)
 

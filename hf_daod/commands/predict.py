@@ -31,6 +31,7 @@ def predict(
     pictures: bool = False,
     class_map: dict[str, str | None] | None = None,
     attention: Literal["auto", "numba", "triton", "hub", "torch"] = "auto",
+    device: str = "auto",
     **options: Any,
 ) -> "list[Prediction] | Path":
     """Detect objects in images.
@@ -46,6 +47,7 @@ def predict(
         pictures: Also write each image with its boxes.
         class_map: Renames the data's classes, so that the model's get their category ids.
         attention: The attention backend.
+        device: Such as cpu, cuda or cuda:1. By default a GPU if there is one, and on a Mac the CPU.
     """
     require(threshold is None or 0 <= threshold <= 1, "threshold", "from 0 to 1")
     if pictures and output is None:
@@ -62,19 +64,22 @@ def predict(
     # torch takes seconds to import, and the help or a mistake above doesn't need it.
     from hf_daod.inference.objects import confident
     from hf_daod.inference.predictor import detect
+    from hf_daod.inference.shrinking import warn_of_shrinking
     from hf_daod.inference.writers import write_results
     from hf_daod.models.storage import load_for_inference
 
-    detector, preprocessing = load_for_inference(str(model), attention)
+    detector, preprocessing = load_for_inference(str(model), attention, device)
     classes, threshold = detector.classes, detector.threshold if threshold is None else threshold
+    warn_of_shrinking(dataset, preprocessing)
     if folder is None:
-        return [confident(result, classes, threshold) for result in detect(detector, preprocessing, dataset)]
-    dataset, category_ids = with_own_ids(dataset, location, reading, classes, class_map or {})
-    results = detect(detector, preprocessing, fetched_once(with_distinct_ids(dataset)))
+        results = detect(detector, preprocessing, dataset, all_above=threshold)
+        return [confident(result, classes, threshold) for result in results]
+    dataset, category_ids, category_names = with_own_ids(dataset, location, reading, classes, class_map or {})
+    results = detect(detector, preprocessing, fetched_once(with_distinct_ids(dataset)), all_above=threshold)
     console = Console(stderr=True)
     shown = track(results, "predict", dataset.size, console=console, transient=True, disable=not console.is_terminal)
     with replacing(folder, names) as drafts:
-        images, objects = write_results(shown, drafts, classes, category_ids, threshold)
+        images, objects = write_results(shown, drafts, classes, category_ids, threshold, category_names)
     logger.info("Images: %d. Objects above %g: %d.", images, threshold, objects)
     return folder
 

@@ -42,12 +42,17 @@ def _load(record: Record, preprocessing: Preprocessing) -> tuple[Size, Tensor]:
     return (pixels.shape[1], pixels.shape[2]), resize(pixels, preprocessing)
 
 
-def best_pairs(predictions: Predictions) -> list[Detections]:
-    """Each image's best (query, class) pairs, as the stock processor picks them. Boxes are relative."""
+def best_pairs(predictions: Predictions, all_above: float = 1.0) -> list[Detections]:
+    """Each image's best (query, class) pairs, as the stock processor picks them, and any more that pass `all_above`.
+
+    Boxes are relative.
+    """
     probabilities, classes = predictions.logits[-1].sigmoid().flatten(1).cpu(), predictions.logits.shape[-1]
-    scores, pairs = probabilities.topk(min(MOST_DETECTIONS, probabilities.shape[1]))
+    counts = (probabilities > all_above).sum(1).clamp(min=min(MOST_DETECTIONS, probabilities.shape[1])).tolist()
+    scores, pairs = probabilities.topk(max(counts))
     boxes = to_corners(predictions.boxes[-1].cpu()).take_along_dim(pairs[..., None] // classes, 1)
-    return [Detections(*each) for each in zip(boxes.numpy(), (pairs % classes).numpy(), scores.numpy(), strict=True)]
+    found = zip(boxes.numpy(), (pairs % classes).numpy(), scores.numpy(), strict=True)
+    return [Detections(*each).only(np.arange(count)) for each, count in zip(found, counts, strict=True)]
 
 
 def best_classes(predictions: Predictions) -> list[Detections]:
@@ -74,7 +79,11 @@ def in_batches(
 
 
 def detect(
-    detector: Detector, preprocessing: Preprocessing, records: Iterable[Record], workers: int = 2
+    detector: Detector,
+    preprocessing: Preprocessing,
+    records: Iterable[Record],
+    workers: int = 2,
+    all_above: float = 1.0,
 ) -> Iterator[Result]:
     """In float32 on the detector's device, which must be in evaluation mode."""
     remaining = iter(records)
@@ -84,7 +93,7 @@ def detect(
         for chunk, images in loaded:
             sizes, pixels = zip(*images, strict=True)
             found = in_batches(
-                lambda batch: best_pairs(detector.predict(batch)), pixels, preprocessing, detector.device
+                lambda batch: best_pairs(detector.predict(batch), all_above), pixels, preprocessing, detector.device
             )
             for record, size, detections in zip(chunk, sizes, found, strict=True):
                 yield Result(record, size, replace(detections, boxes=detections.boxes * np.float32(size[::-1] * 2)))

@@ -1,13 +1,15 @@
 """The images to predict on, with the ids by which `evaluate` knows them and their classes."""
 
 import logging
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache
+from typing import NamedTuple
 
 from hf_daod.core.errors import UserError
 from hf_daod.core.records import Dataset, Record
-from hf_daod.data.classes import ClassMap, match_classes
+from hf_daod.data.classes import ClassMap, MappedDataset, assign_ids, match_classes
 from hf_daod.data.indexed import IndexedDataset
 from hf_daod.data.opening import open_dataset
 from hf_daod.data.options import DataOptions
@@ -15,25 +17,48 @@ from hf_daod.data.options import DataOptions
 logger = logging.getLogger(__name__)
 
 
+class Numbered(NamedTuple):
+    """Images with the data's ids, and the data's id and name for each of the model's classes."""
+
+    images: Dataset
+    category_ids: Sequence[int | str]
+    category_names: Sequence[str]
+
+
+class _Renumbered(MappedDataset):
+    """Images with the ids that `labelled` has for the same files. The others get unused numbers."""
+
+    def __init__(self, images: Dataset, labelled: Dataset) -> None:
+        super().__init__(images)
+        self.classes, self.category_ids = (), ()
+        own = {record.image: record.id for record in labelled}
+        files = [record.image for record in images]
+        self._ids = dict(zip(files, assign_ids(list(map(own.get, files)), own.values()), strict=True))
+
+    def mapped(self, record: Record) -> Record:
+        return replace(record, id=self._ids[record.image])
+
+
 def with_own_ids(
     images: Dataset, location: str, options: DataOptions, classes: Sequence[str], class_map: ClassMap
-) -> tuple[Dataset, Sequence[int | str]]:
-    """The images, and a category id for each of `classes`. Only label files know ids, but bad ones stop nothing."""
-    numbers = range(1, len(classes) + 1)
+) -> Numbered:
+    """Only label files know ids, but bad ones stop nothing."""
+    unnumbered = Numbered(images, range(1, len(classes) + 1), classes)
     try:
-        labelled = open_dataset(location, options, partly_labelled=True)
+        labelled = open_dataset(location, options, partly_labelled=True, log=False)
         if not labelled.classes:
-            return images, numbers
+            return unnumbered
         category_ids = match_classes(labelled, classes, class_map).category_ids
     except UserError as error:
         logger.warning("Numbering the model's classes from 1, in place of the data's own ids. %s", error)
-        return images, numbers
-    if not isinstance(labelled, IndexedDataset):  # a stream's rows carry their ids
-        return images, category_ids
-    if labelled.size != images.size:
-        logger.warning("The labels of %s list other images than it holds, so image ids may differ.", images.name)
-        return images, category_ids
-    return labelled, category_ids  # a label file may order the images, and so number them, in its own way
+        return unnumbered
+    names = dict(zip(category_ids, classes, strict=True)) | dict(
+        zip(labelled.category_ids, labelled.classes, strict=True)
+    )
+    if isinstance(labelled, IndexedDataset):  # a stream's rows carry their ids
+        same_files = Counter(record.image for record in images) == Counter(record.image for record in labelled)
+        images = labelled if same_files else _Renumbered(images, labelled)  # a label file has its own order
+    return Numbered(images, category_ids, [names[id_] for id_ in category_ids])
 
 
 def with_distinct_ids(records: Iterable[Record]) -> Iterator[Record]:

@@ -15,7 +15,7 @@ from hf_daod.core.records import Detections, Record
 from hf_daod.data.images import decode
 from hf_daod.inference.folder import ANNOTATIONS, DETECTIONS, PICTURES
 from hf_daod.inference.objects import confident
-from hf_daod.inference.predictor import Result
+from hf_daod.inference.predictor import MOST_DETECTIONS, Result
 
 _LONGEST_STEM = 80
 
@@ -53,8 +53,13 @@ def write_results(
     classes: Sequence[str],
     category_ids: Sequence[int | str],
     threshold: float,
+    scored_as: Sequence[str] | None = None,
 ) -> tuple[int, int]:
-    """Gives the numbers of images and of objects above the threshold. Pictures are drawn if `paths` names them."""
+    """Gives the numbers of images and of objects above the threshold. Pictures are drawn if `paths` names them.
+
+    `scored_as` has the data's name for each class, where that may differ from the model's.
+    """
+    names = dict(zip(category_ids, scored_as or classes, strict=True))
     info = {"description": f"Model-labelled by hf_daod: boxes that score above {threshold:g}. No person checked them."}
     categories = [
         {"id": id_, "name": name, "supercategory": ""} for id_, name in zip(category_ids, classes, strict=True)
@@ -72,8 +77,9 @@ def write_results(
         for result in results:
             record, kept = result.record, confident(result, classes, threshold)
             images.append({"id": record.id, "file_name": record.name, "width": kept.width, "height": kept.height})
-            for row in _coco_rows(record, result.detections, category_ids):
-                detections.append(row)
+            # The names let `evaluate` match the file with labels that number images and classes otherwise.
+            for row in _coco_rows(record, result.detections, category_ids)[:MOST_DETECTIONS]:
+                detections.append({**row, "file_name": record.name, "category_name": names[row["category_id"]]})
             for row in _coco_rows(record, kept, category_ids):
                 area = row["bbox"][2] * row["bbox"][3]
                 objects.append({"id": objects.length + 1, **row, "area": area, "iscrowd": 0, "segmentation": []})

@@ -24,7 +24,24 @@ def keep_freed_memory() -> None:
 
 
 def default_device() -> torch.device:
-    return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+    """The accelerator, unless it is a Mac's: results on MPS have not been shown to equal the CPU's."""
+    device = torch.accelerator.current_accelerator(check_available=True)
+    return torch.device("cpu") if device is None or device.type == "mps" else device
+
+
+def choose_device(name: str = "auto") -> torch.device:
+    """The device that `--device` names, if this machine has it."""
+    if name == "auto":
+        return default_device()
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    known = ["cpu"]
+    if accelerator is not None:
+        known += [accelerator.type, *(f"{accelerator.type}:{n}" for n in range(torch.accelerator.device_count()))]
+    if name not in known:
+        raise UserError(f"--device {name} is not available here. Choose one of auto, {', '.join(known)}.")
+    if name.startswith("mps"):
+        logger.warning("Results on MPS are untested. Compare some with those of --device cpu.")
+    return torch.device(name)
 
 
 def prepare(device: torch.device, attention: Backend = "auto") -> str:

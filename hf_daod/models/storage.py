@@ -6,8 +6,9 @@ from typing import Any
 
 import torch
 from huggingface_hub.errors import HFValidationError
+from huggingface_hub.utils import httpx
 from safetensors import SafetensorError
-from transformers import AutoConfig, DeformableDetrForObjectDetection, DeformableDetrImageProcessor
+from transformers import DeformableDetrConfig, DeformableDetrForObjectDetection, DeformableDetrImageProcessor
 from transformers.utils import cached_file
 
 from hf_daod.core.errors import UserError
@@ -34,6 +35,25 @@ def _load_preprocessing(location: str) -> Preprocessing:
     return Preprocessing(size, tuple(m / unit for m in mean), tuple(d / unit for d in deviation))
 
 
+def _load_config(location: str) -> Any:
+    settings, _ = DeformableDetrConfig.get_config_dict(location)
+    if (kind := settings.get("model_type", "typeless")) != "deformable_detr":
+        raise UserError(f"--model {location} is a {kind} model. Only deformable_detr is supported.")
+    # transformers 4 saved a timm backbone as a name with keywords. Version 5 would ask the Hub what the name is.
+    if (
+        settings.get("use_timm_backbone", True)
+        and settings.get("backbone_kwargs")
+        and not settings.get("backbone_config")
+    ):
+        backbone = settings.pop("backbone", None) or "resnet50"
+        settings["backbone_config"] = {
+            "model_type": "timm_backbone",
+            "backbone": backbone,
+            **settings.pop("backbone_kwargs"),
+        }
+    return DeformableDetrConfig.from_dict(settings)
+
+
 def load_model(location: str | Path) -> tuple[Any, Preprocessing]:
     """The stock model in a folder or on the Hub, in float32, and its processor's settings."""
     location = os.path.expanduser(location)
@@ -47,14 +67,12 @@ def load_model(location: str | Path) -> tuple[Any, Preprocessing]:
             "For a checkpoint of the papers' released code, run `hf-daod convert` first."
         )
     try:
-        config = AutoConfig.from_pretrained(location, trust_remote_code=False)
-        if config.model_type != "deformable_detr":
-            raise UserError(f"--model {location} is a {config.model_type} model. Only deformable_detr is supported.")
+        config = _load_config(location)
         stock, report = DeformableDetrForObjectDetection.from_pretrained(
             location, config=config, dtype=torch.float32, use_kernels=False, output_loading_info=True
         )
         preprocessing = _load_preprocessing(location)
-    except (OSError, ValueError, RuntimeError, SafetensorError, HFValidationError) as error:
+    except (OSError, ValueError, RuntimeError, SafetensorError, HFValidationError, httpx.HTTPError) as error:
         raise UserError(
             f"Could not load --model {location}: {error}\n"
             "Check the path or id. For a private or gated repository, run `hf auth login`."
@@ -76,9 +94,13 @@ def save_model(stock: Any, preprocessing: Preprocessing, folder: Path) -> None:
     ).save_pretrained(folder)
 
 
-def load_for_inference(location: str | Path, attention: Backend = "auto") -> tuple[Detector, Preprocessing]:
-    """A detector on the best device, in evaluation mode."""
-    device = runtime.default_device()
-    runtime.prepare(device, attention)
+def load_for_inference(
+    location: str | Path, attention: Backend = "auto", device: str = "auto"
+) -> tuple[Detector, Preprocessing]:
+    """A detector in evaluation mode."""
+    place = runtime.choose_device(device)
+    if place.index is not None:
+        torch.accelerator.set_device_index(place)  # kernels launch on the current device
+    runtime.prepare(place, attention)
     stock, preprocessing = load_model(location)
-    return Detector(stock, execution=Execution(attention)).to(device).requires_grad_(False).eval(), preprocessing
+    return Detector(stock, execution=Execution(attention)).to(place).requires_grad_(False).eval(), preprocessing

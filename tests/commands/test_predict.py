@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 from pycocotools.coco import COCO
 
@@ -13,9 +14,11 @@ import hf_daod
 from hf_daod import UserError
 from hf_daod.commands import main as cli
 from hf_daod.core.records import Detections, Record
+from hf_daod.core.structures import Predictions
 from hf_daod.data.opening import open_dataset
+from hf_daod.inference import predictor
 from hf_daod.inference.objects import confident
-from hf_daod.inference.predictor import Result
+from hf_daod.inference.predictor import Result, best_pairs
 from hf_daod.inference.sources import with_distinct_ids
 from hf_daod.inference.writers import write_results
 from tests import miniatures, reference
@@ -77,6 +80,14 @@ def test_scoring_the_file_equals_scoring_the_model_with_the_datas_own_ids(images
     assert 0 < direct.AP < 100
     assert from_file.per_class_AP50 == direct.per_class_AP50
     assert pytest.approx(direct.AP, abs=1e-9) == from_file.AP
+
+    # Without the labels' ids, and with an image that they don't list.
+    shutil.copy(images / "0.png", images / "00.png")
+    for format in ("images", None):
+        output = hf_daod.predict(DETECTOR, images, tmp_path / "out", format=format)
+        assert len(read(output / "annotations.json")["images"]) == 5
+        assert hf_daod.evaluate(images, detections=output / "detections.json").per_class_AP50 == direct.per_class_AP50
+    assert {each["file_name"]: each["id"] for each in read(output / "annotations.json")["images"]}["1.png"] == 83
 
 
 def test_the_models_own_threshold_holds_unless_one_is_given(images, tmp_path):
@@ -183,3 +194,27 @@ def test_writing_takes_no_more_memory_for_more_images(tmp_path):
         return most
 
     assert peak(100) * 1.5 > peak(400)
+
+
+def test_every_box_above_the_threshold_is_kept(images, monkeypatch):
+    logits = torch.full((1, 2, 300, 2), -5.0)
+    logits[0, 0, :250, 1] = 5
+    assert [len(each) for each in best_pairs(Predictions(logits, torch.rand(1, 2, 300, 4)), 0.3)] == [250, 100]
+    every = [len(found) for found in hf_daod.predict(DETECTOR, images, threshold=0)]
+    monkeypatch.setattr(predictor, "MOST_DETECTIONS", 2)
+    assert [len(found) for found in hf_daod.predict(DETECTOR, images, threshold=0)] == every and min(every) > 2
+
+
+@pytest.mark.parametrize(("size", "told"), [((1600, 1200), True), ((128, 96), False)])
+def test_objects_that_shrink_to_nothing_are_told(tmp_path, caplog, size, told):
+    scene = miniatures.Scene((("ellipse", (10, 10, 18, 18)),), size=size)
+    data = miniatures.write_coco(tmp_path, {"val": [scene]}, CLASSES)
+    hf_daod.evaluate(data, model=DETECTOR, device="cpu")
+    assert ("100% of the objects are left smaller than 3 pixels" in caplog.text) == told
+    hf_daod.predict(DETECTOR, data, device="cpu")
+    assert ("objects under 38 pixels become too small" in caplog.text) == told
+
+
+def test_a_device_that_is_absent_is_named(images):
+    with pytest.raises(UserError, match=r"--device cuda:99 is not available.*cpu"):
+        hf_daod.predict(DETECTOR, images, device="cuda:99")

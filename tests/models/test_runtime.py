@@ -30,3 +30,8 @@ def test_the_demo_takes_all_cores_unless_a_number_is_asked_for(asked):
     flags = launch_command_parser().parse_args(words)
     assert flags.training_script == "recipes/dru.py"
     assert flags.num_cpu_threads_per_process == (asked or len(os.sched_getaffinity(0)))
+
+
+def test_a_macs_gpu_is_taken_only_when_asked_for(monkeypatch):
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: torch.device("mps"))
+    assert [runtime.choose_device(name).type for name in ("auto", "mps", "cpu")] == ["cpu", "mps", "cpu"]
