@@ -45,5 +45,6 @@ def suffix_of(path: str) -> str:
 def looks_like_labels(path: str) -> bool:
     """By its content, since notes, settings and a model's detections have the same suffixes."""
     if content := _LABEL_CONTENT.get(suffix_of(path)):
-        return bool(content.search(head := read_head(path))) and not SCORE.search(head)
+        head = read_head(path).replace(b"\0", b"")  # no reader takes UTF-16, so such files must at least be named
+        return bool(content.search(head)) and not SCORE.search(head)
     return path.endswith("_gtFine_instanceIds.png")

@@ -131,7 +131,7 @@ def _open(tree: Tree, options: DataOptions, purpose: Purpose, labels: bool, part
     faulty = account.unused
     if (lost := account.lost_labels()) and not partly_labelled:
         raise UserError(
-            f"{tree.location}: {lost}. Name and place each label file like its image, in one of the formats "
+            f"{tree.location}: {lost}. Name and place each label file like its image, as UTF-8 in a format of "
             f"{', '.join(name for name in FORMATS if name != BARE)}. "
             "If the unused files are no labels of these images, move them away."
         )

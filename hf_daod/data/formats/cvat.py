@@ -25,7 +25,7 @@ def find(tree: Tree, options: DataOptions) -> Readers:
     """A project's subsets are its splits. Otherwise a split is named by its file or folder."""
     candidates = [file for files in tree.by_folder(".xml").values() if len(files) <= _MOST_FILES for file in files]
     readers: Readers = {}
-    for split, files in files_by_split([each for each in candidates if ROOT_TAG.search(read_head(each))], tree).items():
+    for split, files in files_by_split(list(filter(_is_cvats, candidates)), tree).items():
         root = read_xml(file := only_file(files))
         if root.find("track") is not None:
             raise UserError(f"{file} holds the tracks of a video. Export it as 'CVAT for images', with the images.")
@@ -36,6 +36,11 @@ def find(tree: Tree, options: DataOptions) -> Readers:
                 raise UserError(f"Several CVAT files have the subset '{subset}', such as {file}. Give one of them.")
             readers[subset] = partial(_read, images, list(dict.fromkeys(filter(None, declared))), file, subset, tree)
     return readers
+
+
+def _is_cvats(file: str) -> bool:
+    """By name too, so that a damaged file is reported and its images don't pass for unlabelled."""
+    return file.endswith("/annotations.xml") or bool(ROOT_TAG.search(read_head(file)))
 
 
 def _read(images: list[Element], classes: list[str], file: str, split: str, tree: Tree, labels: bool) -> Listing:

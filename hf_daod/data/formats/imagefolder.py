@@ -31,8 +31,10 @@ def find(tree: Tree, options: DataOptions) -> Readers:
             for where, name, fields in read_entries(read_bytes(index, MAX_JSON_BYTES), index):
                 path = os.path.normpath(os.path.join(options.images or os.path.dirname(index), name))
                 entries[os.path.abspath(os.path.expanduser(path))] = where, fields
-    if not entries:
+    if not indexes:
         return {}
+    if not entries:
+        raise UserError(f"{indexes[0]} is empty. Export it again, or remove it.")
     images = dict.fromkeys([*([] if tree.is_file else main_images(tree)), *entries])
     groups = group_by_split(images, tree)
     return {split: partial(_read, paths, entries, indexes, options) for split, paths in groups.items()}

@@ -184,3 +184,21 @@ def test_corners_in_a_coco_bbox_are_refused_everywhere(root, tmp_path):
         with pytest.raises(UserError, match=r"2 of 3 boxes pass the image's edge.*corners"):
             attempt()
     assert objects(read(root, box_format="xyxy")) == objects(sound)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("annotations.xml", b"", r"annotations\.xml, line 1"),
+        ("metadata.jsonl", b"", r"metadata\.jsonl is empty"),
+        (
+            "images/a.json",
+            '{"shapes": [], "imagePath": "a.png"}'.encode("utf-16"),
+            r"lie unused, such as images/a\.json",
+        ),
+    ],
+)
+def test_a_failed_export_does_not_pass_for_unlabelled_images(root, name, content, message):
+    (root / name).write_bytes(content)
+    with pytest.raises(UserError, match=message):
+        read(root)
