@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from transformers.models.deformable_detr.modeling_deformable_detr import inverse_sigmoid
 
 from hf_daod.core.structures import Batch, Images, Predictions, Targets
-from hf_daod.label_free.pseudo_labels import pseudo_labels
+from hf_daod.inference.predictor import best_classes
+from hf_daod.inference.tta import suppressed
 from hf_daod.methods.mrt.discriminators import Discriminators
 from hf_daod.methods.mrt.mae_decoder import MaeDecoder, draw_visible
 from hf_daod.models.backbone import freeze_stem
@@ -52,6 +53,11 @@ def dense_mae_loss(stock: Any, mae: MaeDecoder, seen: StockPass, visible: Tensor
     for layer in mae.layers:
         x = layer(x, positions, references, *levels, memory, visible)
     return F.mse_loss(mae.output(x), seen.last_map.detach().flatten(2).transpose(1, 2))
+
+
+def pseudo_labels(predictions: Predictions, threshold: float, nms_iou: float | None = None) -> Targets:
+    found = [each.above(threshold) for each in best_classes(predictions)]
+    return Targets.of(found if nms_iou is None else [suppressed(each, nms_iou, by_class=False) for each in found])
 
 
 class _Loop:

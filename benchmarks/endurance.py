@@ -24,7 +24,7 @@ from hf_daod.models.creation import DetectorConfig, new_model
 from hf_daod.models.preprocessing import Preprocessing, size_rule
 from hf_daod.models.storage import save_model
 from hf_daod.recipe.demo.scenes import CLASSES, write_scenes
-from hf_daod.training.metrics_log import Journal
+from hf_daod.training.metrics_log import MetricsLog
 
 DETECTOR = DetectorConfig(False, width=64, feedforward=32, heads=2, encoder_layers=1, decoder_layers=2, queries=5)
 IMAGE_SIZE, BATCH = 48, 1
@@ -40,14 +40,14 @@ class Reading:
 @contextmanager
 def reading_each_step() -> Iterator[list[Reading]]:
     readings: list[Reading] = []
-    record, process = Journal.record, psutil.Process()
+    record, process = MetricsLog.record, psutil.Process()
 
-    def read(journal: Journal, stage: str, step: int, values: dict[str, float]) -> None:
+    def read(journal: MetricsLog, stage: str, step: int, values: dict[str, float]) -> None:
         record(journal, stage, step, values)
         if "loss/total" in values:
             readings.append(Reading(time.process_time(), process.memory_info().rss, values["pseudo_labels/per_image"]))
 
-    with mock.patch.object(Journal, "record", read):
+    with mock.patch.object(MetricsLog, "record", read):
         yield readings
 
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from hf_daod import distributed
 from hf_daod.batches.views import View
 from hf_daod.core.structures import Batch
-from hf_daod.label_free.calibration_set import Probe
+from hf_daod.label_free.survey import Survey, SurveyOptions
 from hf_daod.models.detector import Detector
 
 
@@ -65,15 +65,15 @@ class Method(nn.Module):
     """
 
     views: dict[str, View]  # the streams that it reads, "source" and "target", and how
-    pseudo_label_threshold: float | None = None  # if it has one, --val also reports precision and recall there
+    # For a method with a teacher: what it wants found out about the target. Only such a method takes --pseudo_labels.
+    survey_options: SurveyOptions | None = None
 
     def __init__(self, student: Detector) -> None:
         super().__init__()
         self.student = student
 
-    def begin(self, probe: Probe) -> dict[str, str]:
-        """Before the first step of a stage with target images: suit the method to them, and say what was chosen."""
-        return {}
+    def begin(self, survey: Survey) -> None:
+        """Take in what `survey_options` asked for. On resuming too, before the checkpoint is loaded."""
 
     def lessons(self, batch: Batch, step: Step) -> Sequence[Any]:
         """Without gradients: label the batch and count what the losses divide by.

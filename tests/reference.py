@@ -16,7 +16,7 @@ from hf_daod.models.storage import load_model
 from hf_daod.recipe.processes import new_accelerator
 from hf_daod.training.checkpoints import Checkpoints
 from hf_daod.training.learner import Learner
-from hf_daod.training.metrics_log import Journal
+from hf_daod.training.metrics_log import MetricsLog
 from hf_daod.training.optimization import OptimizerConfig, Schedule
 from hf_daod.training.trainer import Span, Trainer, TrainerConfig
 
@@ -78,7 +78,7 @@ def trainer(method, steps, folder, make=None, bf16=False, rate=2e-4):
         Schedule(learning_rate=rate),
         Span("replay", 0, steps, steps),
         TrainerConfig(),
-        Journal(folder / "metrics.jsonl", accelerator),
+        MetricsLog(folder / "metrics.jsonl", accelerator),
         Checkpoints(folder / "checkpoints", 2),
     )
 

@@ -1,10 +1,14 @@
 """Short runs of the reference detector."""
 
+import torch
+from transformers import BitImageProcessor, Dinov2Config, Dinov2Model
+
 import hf_daod
 from tests import reference
 from tests.miniatures import write_coco
 
 CLASSES = ("rectangle", "ellipse", "triangle")
+WITHOUT_NETWORK = '{"teacher": {"second_opinion": "none"}}'  # as a config, so that a test's own options apply over it
 
 
 def write_shapes(root):
@@ -14,4 +18,14 @@ def write_shapes(root):
 
 def adapt(recipe, output, **options):
     defaults = {"model": reference.DETECTOR, "steps": 3, "batch_size": 2, "log_with": "none", "workers": 0}
+    defaults |= {} if recipe == "source_only" else {"config": WITHOUT_NETWORK}
     return hf_daod.adapt(recipe, output=output, **defaults | options)
+
+
+def write_backbone(folder):
+    """A tiny random DINOv2, in place of the second opinion's."""
+    torch.manual_seed(0)
+    config = Dinov2Config(hidden_size=32, num_hidden_layers=4, num_attention_heads=2, mlp_ratio=1, image_size=28)
+    Dinov2Model(config).save_pretrained(folder)
+    BitImageProcessor().save_pretrained(folder)
+    return folder

@@ -41,15 +41,11 @@ def _strong(samples: Sequence[Sample], images: Sequence[Tensor]) -> list[Tensor]
     return [s.photometry.apply(image) if s.photometry else image for s, image in zip(samples, images, strict=True)]
 
 
-def _targets(samples: Sequence[Sample]) -> Targets:
-    return Targets.stack([s.boxes for s in samples], [s.labels for s in samples], [s.scores for s in samples])
-
-
 def source_batch(
     samples: Sequence[Sample], preprocessing: Preprocessing, canvas: Size, device: torch.device
 ) -> SourceBatch:
     images = _strong(samples, [to_unit(sample.pixels, device) for sample in samples])
-    return SourceBatch(normalise(images, preprocessing, canvas), _targets(samples).to(device))
+    return SourceBatch(normalise(images, preprocessing, canvas), Targets.of([s.objects for s in samples]).to(device))
 
 
 def target_batch(
@@ -59,6 +55,5 @@ def target_batch(
     strong = normalise(_strong(samples, images), preprocessing, canvas)
     keep = [sample.keep for sample in samples if sample.keep is not None]
     masked = None if block is None else mask_blocks(strong, keep, block)
-    hints = _targets(samples) if any(len(sample.labels) for sample in samples) else None
-    seeds = tuple(sample.seed for sample in samples)
-    return TargetBatch(normalise(images, preprocessing, canvas), strong, masked, seeds, hints)
+    seeds, external, pixels, mirrored = zip(*((s.seed, s.objects, s.pixels, s.mirrored) for s in samples), strict=True)
+    return TargetBatch(normalise(images, preprocessing, canvas), strong, masked, seeds, external, pixels, mirrored)

@@ -8,7 +8,7 @@ from torch import Tensor
 from torchvision.transforms.v2 import functional as TF
 
 from hf_daod.batches.augment import Photometry
-from hf_daod.core.boxes import to_centres
+from hf_daod.batches.mosaic import Mosaic
 from hf_daod.core.records import Detections, Record
 from hf_daod.core.structures import Size
 from hf_daod.data.images import decode
@@ -22,23 +22,24 @@ _PAPER_CROP = (256, 600)
 
 @dataclass(frozen=True)
 class View:
-    """What a method wants done to a stream's images, beyond a flip and the model's own resizing."""
+    """What a method wants done to a stream's images, beyond the model's own resizing."""
 
     strong: bool = False  # colour jitter, grey and blur
     largest_side: int | None = None  # crop at random, and resize to a random short side of at most this
     mask_block: int | None = None  # pixels; adds the masked view
     mask_ratio: float = 0.5
+    mirror: bool = True  # half of the images
+    mosaic: bool = False  # for labelled images; a teacher makes its own once it has labelled them
 
 
 @dataclass(frozen=True)
 class Sample:
     pixels: Tensor  # (3, height, width) uint8
-    boxes: Tensor  # (n, 4): centre and size, relative
-    labels: Tensor
-    scores: Tensor  # 1 for a true label, and otherwise a hint's
+    objects: Detections  # relative corners: true labels with a score of 1, or external ones
     photometry: Photometry | None = None
     keep: Tensor | None = None  # (rows, columns) bool: the blocks that the masked view keeps
     seed: int = 0
+    mirrored: bool = False
 
     @property
     def size(self) -> Size:
@@ -71,11 +72,11 @@ def _crop(pixels: Tensor, corners: Tensor, scale: float, rng: np.random.Generato
 
 
 def _objects(record: Record, size: Size) -> Detections:
-    """A source image's labels without its crowds, or a target image's hints. Boxes are relative."""
+    """A source image's labels without its crowds, or a target image's external ones. Boxes are relative."""
     if (labelled := record.annotations) is not None:
         single = ~labelled.crowd
         return Detections(labelled.boxes[single] / (size[::-1] * 2), labelled.labels[single], np.ones(single.sum()))
-    return record.hints or Detections(np.zeros((0, 4)), np.zeros(0, np.int64), np.zeros(0))
+    return record.external or Detections.from_rows([])
 
 
 def make_sample(record: Record, view: View, preprocessing: Preprocessing, seed: int) -> Sample:
@@ -89,14 +90,19 @@ def make_sample(record: Record, view: View, preprocessing: Preprocessing, seed: 
             pixels, corners = _crop(pixels, corners, scale, rng)
         side = max(1, round(rng.choice(_PAPER_SIDES) * scale))
         preprocessing = Preprocessing(size_rule(side, max(side, preprocessing.long_side)))
-    pixels, boxes = resize(pixels, preprocessing), to_centres(corners)
-    if rng.random() < 0.5:
-        pixels, boxes[:, 0] = pixels.flip(2), 1 - boxes[:, 0]
+    pixels, objects = (
+        resize(pixels, preprocessing),
+        Detections(corners.numpy(), objects.labels, objects.scores.astype(np.float32)),
+    )
+    objects = objects.only((objects.boxes[:, 2:] > objects.boxes[:, :2]).all(1))
+    if mirrored := rng.random() < 0.5 and view.mirror:
+        pixels, objects = pixels.flip(2), objects.mirrored()
+    if view.mosaic:
+        mosaic = Mosaic.draw(_size(pixels), objects, rng)
+        pixels, objects = mosaic.pixels(pixels), mosaic.objects(objects)
     keep = None
     if view.mask_block is not None:
         blocks = [-(-side // view.mask_block) for side in _size(pixels)]
         keep = torch.from_numpy(rng.random(blocks) >= view.mask_ratio)
     photometry = Photometry.draw(rng) if view.strong else None
-    left = (boxes[:, 2:] > 0).all(1)
-    labels, scores = torch.from_numpy(objects.labels)[left], torch.from_numpy(objects.scores).float()[left]
-    return Sample(pixels, boxes[left], labels, scores, photometry, keep, int(rng.integers(2**62)))
+    return Sample(pixels, objects, photometry, keep, int(rng.integers(2**62)), mirrored)

@@ -59,6 +59,12 @@ class Detections:
         """One threshold, or one for each class."""
         return self.only(self.scores > (thresholds[self.labels] if isinstance(thresholds, np.ndarray) else thresholds))
 
+    def mirrored(self) -> "Detections":
+        """In the mirror image. Boxes must be relative."""
+        boxes = self.boxes[:, [2, 1, 0, 3]]
+        boxes[:, ::2] = 1 - boxes[:, ::2]
+        return Detections(boxes, self.labels, self.scores)
+
     def __len__(self) -> int:
         return len(self.scores)
 
@@ -71,7 +77,7 @@ class Record:
     id: int | str  # the annotation file's own id, or else the position from 1
     image: Path | bytes | Callable[[], bytes]  # a file, its content, or a function that fetches the content
     annotations: Annotations | None  # None when the data has no labels or was opened without them
-    hints: Detections | None = None  # another model's detections on a target image, with boxes relative to it
+    external: Detections | None = None  # another model's detections on a target image, with boxes relative to it
     size: tuple[int, int] | None = None  # width and height, where opening the labels has told them
 
 

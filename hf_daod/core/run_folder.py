@@ -43,9 +43,8 @@ class RunFolder:
     def checkpoints(self) -> Path:
         return self.path / "checkpoints"
 
-    @property
-    def probe(self) -> Path:
-        return self.path / "stages" / "probe.safetensors"
+    def survey(self, stage: str) -> Path:
+        return self.path / "stages" / f"{stage}-survey.safetensors"
 
     def stage(self, name: str) -> Path:
         """The stock folder that a stage leaves. The last stage's is `model`."""

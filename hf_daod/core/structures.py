@@ -10,6 +10,9 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from hf_daod.core.boxes import to_centres
+from hf_daod.core.records import Detections
+
 Size = tuple[int, int]  # height, width
 
 
@@ -41,6 +44,15 @@ class Targets:
         scores = [torch.ones(len(each)) for each in labels] if scores is None else scores
         padded = [pad_sequence(list(field), batch_first=True) for field in (boxes, labels, scores)]
         return cls(padded[0], padded[1], padded[2], tuple(len(each) for each in labels))
+
+    @classmethod
+    def of(cls, images: Sequence[Detections]) -> "Targets":
+        """From relative corners, on the host."""
+        return cls.stack(
+            [to_centres(torch.from_numpy(found.boxes)) for found in images],
+            [torch.from_numpy(found.labels) for found in images],
+            [torch.from_numpy(found.scores) for found in images],
+        )
 
     def to(self, device: torch.device) -> "Targets":
         boxes, labels, scores = (t.to(device, non_blocking=True) for t in (self.boxes, self.labels, self.scores))
@@ -76,7 +88,10 @@ class TargetBatch:
     strong: Images
     masked: Images | None = None
     seeds: tuple[int, ...] = ()  # one an image, for a method's own random choices
-    hints: Targets | None = None  # another model's detections, from --pseudo_labels; on the host
+    # These are on the host, one an image.
+    external: tuple[Detections, ...] = ()  # from --pseudo_labels, with relative corners
+    pixels: tuple[Tensor, ...] = ()  # the weak view's, as (3, height, width) uint8
+    mirrored: tuple[bool, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -112,4 +112,4 @@ class ExternallyLabelled(MappedDataset):
 
     def mapped(self, record: Record) -> Record:
         name = self._name_of(record.name)
-        return record if name is None else replace(record, hints=self._found[name])
+        return record if name is None else replace(record, external=self._found[name])

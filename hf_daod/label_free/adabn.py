@@ -1,66 +1,54 @@
-"""Choices made before teaching, by how steady the detector is: whether it finds the same in a mirrored image.
+"""AdaBN: the backbone's batch-norm statistics measured again on the target, where that clearly helps.
 
-Steadiness tracks accuracy only among detectors that were not trained for it. Self-training raises it regardless.
+The evidence is flip consistency. It tracks accuracy only among detectors that were not trained for it.
 """
 
 import logging
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import replace
+from typing import NamedTuple
 
-import torch
+import numpy as np
 from scipy.optimize import linear_sum_assignment
-from torch import Tensor
-from torchvision.ops import box_iou
 
-from hf_daod.inference.tta import MIRROR, SAME_OBJECT, TILE_SHARE, TILES, WHOLE, Look, corners
-from hf_daod.label_free.calibration_set import Probe
+from hf_daod.inference.tta import FAINT, SAME_OBJECT, Augmentation, overlaps
+from hf_daod.label_free.calibration_set import CalibrationSet
+from hf_daod.label_free.constants import ADABN_CONSISTENCY, ADABN_GAIN, ADABN_IMAGES, SILENCE
 from hf_daod.models.detector import Detector
 
 logger = logging.getLogger(__name__)
 
-_SILENCE = 0.05  # squared score an image, added to each class's total so that finding nothing is not steady
-_GAIN_FOR_NEW_NORMS = 1.03
-_STEADINESS_FOR_TILES = 0.93  # of that on whole images. Detectors that were not trained on crops stay far below.
+
+class Consistency(NamedTuple):
+    """From 0 to 1: the share of squared scores that the mirror image repeats, times the IoU."""
+
+    pooled: float
+    class_mean: float  # low where the detector gives everything one class, but also where the target lacks classes
 
 
-def steadiness(
-    detector: Detector, probe: Probe, looks: Sequence[Look] = (WHOLE,), mirrored: Sequence[Look] = (MIRROR,)
-) -> float:
-    """From 0 to 1, as a mean over classes: the share of squared scores that the mirror image repeats, times the IoU."""
-    shared, whole = torch.zeros(2, len(detector.classes))
-    for look, other in zip(looks, mirrored, strict=True):
-        for first, second in zip(probe.look(detector, look), probe.look(detector, other), strict=True):
-            overlaps = box_iou(first.boxes, second.boxes).nan_to_num()
-            same = (overlaps > SAME_OBJECT) & (first.labels[:, None] == second.labels)
-            weights = same * overlaps * first.scores[:, None] * second.scores
-            rows, columns = linear_sum_assignment(weights.numpy(), maximize=True)
-            shared.index_add_(0, first.labels[rows], weights[rows, columns])
-            for found in (first, second):
-                whole.index_add_(0, found.labels, found.scores.square() / 2)
-            whole += _SILENCE * look.share**2
-    return (shared / whole).mean().item()
+def flip_consistency(detector: Detector, images: CalibrationSet) -> Consistency:
+    classes = len(detector.classes)
+    shared, whole = np.zeros(classes), np.full(classes, SILENCE * len(images.pixels) / classes)
+    for pair in zip(images.detect(detector), images.detect(detector, Augmentation(mirrored=True)), strict=True):
+        first, second = (found.above(FAINT) for found in pair)
+        iou = overlaps(first, second) * (first.labels[:, None] == second.labels)
+        weights = (iou > SAME_OBJECT) * iou * first.scores[:, None] * second.scores
+        rows, columns = linear_sum_assignment(weights, maximize=True)
+        np.add.at(shared, first.labels[rows], weights[rows, columns])
+        for found in (first, second):
+            np.add.at(whole, found.labels, found.scores**2 / 2)
+    return Consistency(shared.sum() / whole.sum(), (shared / whole).mean())
 
 
-@dataclass(frozen=True)
-class Survey:
-    norms: str  # "source", or what was measured on target images: "stem" or "backbone"
-    looks: str
-    statistics: dict[str, Tensor] = field(default_factory=dict)  # the buffers that change, on the host
-
-
-def survey(detector: Detector, probe: Probe, calibrate: bool, looks: str) -> Survey:
-    if not calibrate and looks != "auto":
-        return Survey("source", looks)
+def choose_norms(detector: Detector, images: CalibrationSet) -> tuple[str, Detector]:
+    """The detector itself as "source", or a copy with the target's statistics in its "stem" or whole "backbone"."""
+    images = replace(images, pixels=images.pixels[:ADABN_IMAGES])
+    crops = images.crops(detector.device)
     candidates = {"source": detector}
-    if calibrate:
-        patches = probe.patches()
-        candidates |= {part: detector.with_norms_of(patches, part == "stem") for part in ("stem", "backbone")}
-    values = {name: steadiness(candidate, probe) for name, candidate in candidates.items()}
-    norms = max(values, key=lambda name: values[name] * (_GAIN_FOR_NEW_NORMS if name == "source" else 1))
-    if looks == "auto":
-        values["tiles"] = steadiness(candidates[norms], probe, TILES, corners(TILE_SHARE, opposite=True))
-        looks = "tiles" if values["tiles"] > _STEADINESS_FOR_TILES * values[norms] else "mirror"
-    measured = ", ".join(f"{name} {value:.3f}" for name, value in values.items())
-    logger.info("Steadiness on target images: %s. Norms: %s. Looks: %s.", measured, norms, looks)
-    buffers = {} if norms == "source" else dict(candidates[norms].named_buffers())
-    return Survey(norms, looks, {name: buffer.cpu() for name, buffer in buffers.items()})
+    candidates |= {part: detector.with_norms_of(crops, part == "stem") for part in ("stem", "backbone")}
+    values = {name: flip_consistency(candidate, images) for name, candidate in candidates.items()}
+    best = max(values, key=lambda name: sum(values[name]))
+    gain = np.subtract(values[best], values["source"]).max()
+    norms = best if gain >= ADABN_GAIN and values[best].pooled >= ADABN_CONSISTENCY else "source"
+    measured = ", ".join(f"{name} {pooled:.2f} (by class {mean:.2f})" for name, (pooled, mean) in values.items())
+    logger.info("Flip consistency by batch-norm statistics: %s. Taking %s.", measured, norms)
+    return norms, candidates[norms]

@@ -1,36 +1,38 @@
-"""A detector's confident predictions, as labels."""
+"""From detections to labels: thresholds that suit them, and external labels. Boxes are relative."""
 
 from collections.abc import Sequence
 
-import torch
-from torch import Tensor
-from torchvision.ops import nms
+import numpy as np
 
-from hf_daod.core.boxes import to_centres, to_corners
-from hf_daod.core.structures import Predictions, Targets
-from hf_daod.inference.tta import Found, best_classes
+from hf_daod.core.records import Annotations, Detections
+from hf_daod.inference.tta import SAME_OBJECT, overlaps
+from hf_daod.label_free.constants import DOUBTFUL_SHARE, LEAST_CLASS_SHARE, THRESHOLD_RAISE
 
 
-def as_found(targets: Targets) -> list[Found]:
-    rows = zip(to_corners(targets.boxes), targets.labels, targets.scores, targets.counts, strict=True)
-    return [Found(boxes[:count], labels[:count], scores[:count]) for boxes, labels, scores, count in rows]
+def _threshold(scores: np.ndarray) -> float:
+    """From the best F1 that can be expected if each score is the chance that its box is right."""
+    if not len(scores):
+        return 1
+    ranked = np.sort(scores)[::-1]
+    expected_f1 = 2 * ranked.cumsum() / (np.arange(1, len(ranked) + 1) + ranked.sum())
+    cut = min(ranked[expected_f1.argmax()], expected_f1.max() / 2)
+    return min(THRESHOLD_RAISE * cut, ranked[0] / THRESHOLD_RAISE)  # the surest boxes always pass
 
 
-def as_targets(images: Sequence[Found]) -> Targets:
-    return Targets.stack([to_centres(f.boxes) for f in images], [f.labels for f in images], [f.scores for f in images])
+def class_thresholds(images: Sequence[Detections], classes: int) -> np.ndarray:
+    """(classes,). A class that the detector is unsure of gets a lower one, and so is not forgotten."""
+    found = Detections.joined(images)
+    own = np.array([_threshold(found.scores[found.labels == label]) for label in range(classes)])
+    return np.maximum(own, LEAST_CLASS_SHARE * _threshold(found.scores)).astype(np.float32)
 
 
-def confident(found: Found, thresholds: Tensor | float, nms_iou: float | None = None) -> Found:
-    """What passes its class's threshold, and then NMS across classes."""
-    found = found.only(found.scores > (thresholds[found.labels] if isinstance(thresholds, Tensor) else thresholds))
-    return found if nms_iou is None else found.only(nms(found.boxes, found.scores, nms_iou))
+def with_external(found: Detections, external: Detections) -> Detections:
+    """Add another model's detections. Where both have an object, whatever its class, the other model's stands."""
+    return Detections.joined([external, found.only(~(overlaps(found, external) > SAME_OBJECT).any(1))])
 
 
-def pseudo_labels(predictions: Predictions, threshold: float, nms_iou: float | None = None) -> Targets:
-    """From one pass, on the host."""
-    return as_targets([confident(found, threshold, nms_iou) for found in best_classes(predictions)])
-
-
-def counts_by_class(targets: Targets, classes: int) -> Tensor:
-    labels = torch.cat([row[:count] for row, count in zip(targets.labels, targets.counts, strict=True)])
-    return labels.bincount(minlength=classes).double()
+def as_truth(found: Detections, thresholds: np.ndarray) -> Annotations:
+    """To score against. Finding a doubtful box is no error, and nor is missing it."""
+    found = found.above(DOUBTFUL_SHARE * thresholds)
+    doubtful = found.scores <= thresholds[found.labels]
+    return Annotations(found.boxes, found.labels, np.zeros(len(found), bool), doubtful, np.ones(len(found)))

@@ -10,13 +10,20 @@ from hf_daod import distributed
 from hf_daod.batches.views import View
 from hf_daod.core.errors import require
 from hf_daod.core.structures import Batch, Images, Predictions, Targets
-from hf_daod.label_free.pseudo_labels import pseudo_labels
+from hf_daod.inference.predictor import best_classes
 from hf_daod.method import Step
-from hf_daod.methods.mean_teacher import MeanTeacher, TeacherConfig
+from hf_daod.methods.mean_teacher import (
+    DEFAULT_OPTIMIZER,
+    DEFAULT_SCHEDULE,
+    DEFAULT_TEACHER,
+    MeanTeacher,
+    TeacherConfig,
+)
 from hf_daod.models.detector import Detector, Part, Stem
 from hf_daod.models.losses import detection_loss
 from hf_daod.models.weights import copy_weights
 from hf_daod.recipe.config import Recipe, Scale, Stage
+from hf_daod.training.optimization import OptimizerConfig, Schedule
 
 _RETRAINED: dict[str, tuple[Part, ...]] = {
     "decoder": ("projections", "decoder", "other"),
@@ -98,7 +105,7 @@ class Dru(MeanTeacher):
     def lessons(self, batch: Batch, step: Step) -> list[Lesson]:
         assert batch.target is not None
         weak = self.student.stem(batch.target.weak)
-        labels, historical_labels, current = self.label(batch.target, step, weak), None, None
+        (teaching, labels), historical_labels, current = self.label(batch.target, step, weak), None, None
         if self._will_vote:
             current = self.student.predict(weak)
             step.count("uncertainty", uncertainty(current))
@@ -106,10 +113,11 @@ class Dru(MeanTeacher):
         if self.config.historical_loss:
             # On a window's first step the historical student is the student.
             historical = current if current is not None and self.age == 0 else self.historical.predict(weak)
-            historical_labels = pseudo_labels(historical, self.teaching.threshold).to(self.student.device)
+            found = [each.above(self.class_thresholds) for each in best_classes(historical)]
+            historical_labels = teaching.targets(found).to(self.student.device)
             step.count("historical_boxes", historical_labels.total)
-        views = {"strong": batch.target.strong, "masked": batch.target.masked}
-        return [Lesson(name, images, labels, historical_labels) for name, images in views.items() if images is not None]
+        views = {"strong": teaching.strong, "masked": teaching.masked}
+        return [Lesson(name, view, labels, historical_labels) for name, view in views.items() if view]
 
     def forward(self, lesson: Lesson, step: Step) -> dict[str, Tensor]:
         predictions = self.student.predict(lesson.images)
@@ -159,14 +167,13 @@ class Dru(MeanTeacher):
             self.age += 1
 
     def progress(self) -> dict[str, Any]:
-        return super().progress() | {"age": self.age, "uncertainties": [seen.uncertainty for seen in self.window]}
+        return {"age": self.age, "uncertainties": [seen.uncertainty for seen in self.window]}
 
     @property
     def steps_kept(self) -> int:
         return len(self.window)
 
     def resume(self, progress: dict[str, Any], kept: list[list[Batch]]) -> None:
-        super().resume(progress, kept)
         self.age = progress["age"]
         self.window = [
             Seen([self.student.stem(part.target.weak) for part in parts if part.target is not None], before)
@@ -179,8 +186,22 @@ class DruRecipe(Recipe):
     """Adapt a detector to unlabelled images with Dynamic Retraining-Updating."""
 
     name = "dru"
-    teacher: TeacherConfig = TeacherConfig()
-    dru: DruConfig = DruConfig()
+    title = "Dynamic Retraining-Updating (DRU)"
+    citation = (
+        "Khanh, Nguyen, Pham, Tran and Jeon. "
+        "Dynamic Retraining-Updating Mean Teacher for Source-Free Object Detection. ECCV 2024."
+    )
+    schedule: Schedule = DEFAULT_SCHEDULE
+    optimizer: OptimizerConfig = DEFAULT_OPTIMIZER
+    teacher: TeacherConfig = DEFAULT_TEACHER
+    dru: DruConfig = DruConfig(masked_view=False, historical_loss=False, dynamic=False)
+
+    def parts(self) -> dict[str, bool]:
+        return {
+            "the masked view": self.dru.masked_view,
+            "the historical loss": self.dru.historical_loss,
+            "dynamic retraining and updating": self.dru.dynamic,
+        }
 
     def plan(self) -> list[Stage]:
         return [Stage(self.name, ("target",), self.schedule, lambda d, _: Dru(d, self.teacher, self.dru))]

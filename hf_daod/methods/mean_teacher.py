@@ -2,49 +2,64 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor
 
-from hf_daod import distributed
+from hf_daod.batches.mosaic import Mosaic, as_mosaics
 from hf_daod.batches.views import View
 from hf_daod.core.errors import require
+from hf_daod.core.records import Detections
 from hf_daod.core.structures import Batch, Images, TargetBatch, Targets
-from hf_daod.inference.tta import FAINT, MIRROR, TILES, Found, best_classes, look_at, merge, with_hints
-from hf_daod.label_free.adabn import survey
-from hf_daod.label_free.calibration_set import Probe
-from hf_daod.label_free.pseudo_labels import as_found, as_targets, confident, counts_by_class
+from hf_daod.inference.predictor import best_classes
+from hf_daod.inference.tta import merge, suppressed
+from hf_daod.label_free.constants import ENSEMBLE_VOTES
+from hf_daod.label_free.ensemble import Ensemble
+from hf_daod.label_free.pseudo_labels import with_external
+from hf_daod.label_free.survey import Survey, SurveyOptions
 from hf_daod.method import Method, Step
 from hf_daod.models.detector import Detector, Stem
 from hf_daod.models.losses import detection_loss
 from hf_daod.models.weights import average_weights, copy_weights
 from hf_daod.recipe.config import Recipe, Scale, Stage
+from hf_daod.training.optimization import OptimizerConfig, Schedule
 
 
-@dataclass(frozen=True)
-class TeacherConfig:
+@dataclass(frozen=True, kw_only=True)
+class TeacherConfig(SurveyOptions):
     """The teacher and its pseudo-labels."""
 
     alpha: float | None = None
     """The share of the teacher that each update keeps. By default it averages over a sixth of the run."""
-    calibrate: bool = False
-    """First measure the backbone's norms on target images, if the detector is steadier with them."""
-    looks: Literal["auto", "whole", "mirror", "tiles"] = "whole"
-    """Label from the whole image alone, or merged with its mirror image or four tiles. auto picks one of those."""
-    threshold: float = 0.3
-    """The probability above which a detection becomes a pseudo-label."""
     nms: float | None = None
     """The IoU above which the fainter of two pseudo-labels goes, whatever their classes; null keeps both."""
     class_only: bool = False
     """Learn only classes from pseudo-labels, not boxes."""
+    mosaic: float = 0
+    """The first share of the stage, in which the student learns on mosaics in place of the strong view."""
+    mosaic_steps: int | None = None
+    """The same in steps, in place of the share."""
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         require(self.alpha is None or 0 <= self.alpha <= 1, "teacher.alpha", "from 0 to 1")
-        require(0 <= self.threshold < 1, "teacher.threshold", "from 0 to below 1")
+        require(0 <= self.mosaic <= 1, "teacher.mosaic", "from 0 to 1")
         require(self.nms is None or 0 <= self.nms <= 1, "teacher.nms", "from 0 to 1")
 
     def resolved(self, scale: Scale) -> "TeacherConfig":
-        return replace(self, alpha=max(0.5, 1 - 6 / scale.steps) if self.alpha is None else self.alpha)
+        alpha = max(0.5, 1 - 6 / scale.steps) if self.alpha is None else self.alpha
+        steps = round(self.mosaic * scale.steps) if self.mosaic_steps is None else self.mosaic_steps
+        return replace(self, alpha=alpha, mosaic_steps=steps)
+
+
+# What the recipes teach with. presets/paper.yaml takes back every way in which their defaults differ from the papers.
+DEFAULT_TEACHER = TeacherConfig(
+    calibrate=True, tta=True, second_opinion="facebook/dinov2-small", threshold=None, nms=0.7, mosaic=0.9
+)
+# Labels that are mostly not its own let the student learn faster: twice the papers' rate, five times in the backbone.
+DEFAULT_SCHEDULE, DEFAULT_OPTIMIZER = Schedule(learning_rate=4e-4), OptimizerConfig(slow_factor=0.25)
 
 
 @dataclass(frozen=True)
@@ -66,6 +81,30 @@ class RetrainingConfig:
         return replace(self, every=self.every or max(1, round(self.period * scale.steps)))
 
 
+@dataclass(frozen=True)
+class Teaching:
+    """What the student sees of a target batch, and the pseudo-labels to go with it."""
+
+    batch: TargetBatch
+    found: list[Detections]  # relative to the weak view
+    mosaics: list[Mosaic]  # one an image, or none
+
+    @property
+    def strong(self) -> Images:
+        """Mosaics keep their colours. With those changed too, a rare class of small objects was learnt less well."""
+        return as_mosaics(self.batch.weak, self.mosaics) if self.mosaics else self.batch.strong
+
+    @property
+    def masked(self) -> Images | None:
+        masked = self.batch.masked
+        return as_mosaics(masked, self.mosaics) if masked and self.mosaics else masked
+
+    def targets(self, found: list[Detections] | None = None) -> Targets:
+        """The pseudo-labels, or other boxes on the weak view, where the student sees them. On the host."""
+        found = self.found if found is None else found
+        return Targets.of(list(map(Mosaic.objects, self.mosaics, found)) if self.mosaics else found)
+
+
 class MeanTeacher(Method):
     def __init__(
         self, student: Detector, teacher: TeacherConfig, retraining: RetrainingConfig = RetrainingConfig()
@@ -74,61 +113,55 @@ class MeanTeacher(Method):
         assert teacher.alpha is not None, "resolve the config first"
         self.views = {"target": View(strong=True)}
         self.teaching, self.alpha, self.retraining = teacher, teacher.alpha, retraining
-        self.pseudo_label_threshold = teacher.threshold
+        self.survey_options = teacher
+        self.ensemble: Ensemble | None = None
+        self.class_thresholds = np.full(len(student.classes), teacher.fixed_threshold, np.float32)
         self.teacher = student.frozen_copy()
-        self.start = student.frozen_copy() if retraining.enabled or teacher.looks in ("auto", "tiles") else None
-        self.looks: str = teacher.looks
+        self.start = student.frozen_copy() if retraining.enabled else None
         self.trained = student.names_in()
 
     @property
     def exported(self) -> Detector:
         return self.teacher
 
-    def begin(self, probe: Probe) -> dict[str, str]:
-        wanted = self.teaching
-        outcome = distributed.on_main(lambda: survey(self.teacher, probe, wanted.calibrate, wanted.looks))
+    def begin(self, survey: Survey) -> None:
         for detector in self.children():
             if isinstance(detector, Detector):
-                detector.load_state_dict(outcome.statistics, strict=False)
-        self.looks = outcome.looks
-        return {"norms": outcome.norms, "looks": outcome.looks}
+                detector.load_state_dict(survey.statistics, strict=False)
+        if self.teaching.threshold is None:
+            self.class_thresholds = survey.thresholds
+        if self.teaching.tta or survey.ensemble.heads:
+            self.ensemble = survey.ensemble
 
-    def progress(self) -> dict[str, Any]:
-        return {"looks": self.looks}
+    def _opinions(self, batch: TargetBatch, stem: Stem | None) -> list[Detections]:
+        own = best_classes(self.teacher.predict(stem or batch.weak))
+        if self.ensemble is None:
+            return own
+        views = list(zip(batch.pixels, batch.mirrored, strict=True))
+        fixed = self.ensemble.detect([pixels.flip(2) if mirrored else pixels for pixels, mirrored in views])
+        return [
+            merge([teachers, other.mirrored() if mirrored else other], np.array([1, ENSEMBLE_VOTES]))
+            for teachers, other, mirrored in zip(own, fixed, batch.mirrored, strict=True)
+        ]
 
-    def resume(self, progress: dict[str, Any], kept: list[list[Batch]]) -> None:
-        self.looks = progress["looks"]
-
-    def _find(self, weak: Images, stem: Stem | None) -> list[Found]:
-        whole = best_classes(self.teacher.predict(stem or weak))
-        if self.looks == "whole":
-            return whole
-        faint = min(FAINT, self.teaching.threshold)
-        if self.looks == "tiles":
-            # Tiles are left to the starting detector. A teacher that had learnt their boxes on whole images would
-            # overshoot on tiles, and the boxes would shrink step after step.
-            assert self.start is not None
-            others = look_at(self.start, weak, TILES, faint)
-        else:
-            others = look_at(self.teacher, weak, [MIRROR], faint)
-        return [merge([first.only(first.scores > faint), *rest]) for first, *rest in zip(whole, *others, strict=True)]
-
-    def label(
-        self, batch: TargetBatch, step: Step, stem: Stem | None = None, thresholds: Tensor | None = None
-    ) -> Targets:
-        """The teacher's pseudo-labels, counted as `teacher_boxes`. `stem` is the weak view's, if it is at hand."""
-        limits = self.teaching.threshold if thresholds is None else thresholds.cpu()
-        images = [confident(found, limits, self.teaching.nms) for found in self._find(batch.weak, stem)]
-        if batch.hints is not None:
-            images = [with_hints(found, hints) for found, hints in zip(images, as_found(batch.hints), strict=True)]
-        labels = as_targets(images)
-        step.count("teacher_boxes", labels.total)
-        step.count("teacher_classes", counts_by_class(labels, len(self.student.classes)))
-        return labels.to(self.student.device)
+    def label(self, batch: TargetBatch, step: Step, stem: Stem | None = None) -> tuple[Teaching, Targets]:
+        """Also gives the targets on the device, counted as `teacher_boxes`. `stem` is the weak view's, if at hand."""
+        config, found = self.teaching, [each.above(self.class_thresholds) for each in self._opinions(batch, stem)]
+        if config.nms is not None:
+            found = [suppressed(each, config.nms, by_class=False) for each in found]
+        if any(batch.external):
+            found = list(map(with_external, found, (each.above(config.fixed_threshold) for each in batch.external)))
+        mosaics = map(Mosaic.draw, batch.weak.sizes, found, map(np.random.default_rng, batch.seeds))
+        teaching = Teaching(batch, found, list(mosaics) if step.index < (config.mosaic_steps or 0) else [])
+        targets, labels = teaching.targets(), torch.from_numpy(Detections.joined(found).labels)
+        step.count("teacher_boxes", targets.total)
+        step.count("teacher_classes", labels.bincount(minlength=len(self.student.classes)).double())
+        return teaching, targets.to(self.student.device)
 
     def lessons(self, batch: Batch, step: Step) -> Sequence[Any]:
         assert batch.target is not None
-        return [(batch.target.strong, self.label(batch.target, step))]
+        teaching, targets = self.label(batch.target, step)
+        return [(teaching.strong, targets)]
 
     def forward(self, lesson: Any, step: Step) -> dict[str, Tensor]:
         images, labels = lesson
@@ -136,7 +169,7 @@ class MeanTeacher(Method):
         return loss.named("target")
 
     def log_labels(self, step: Step) -> None:
-        step.logs["pseudo_labels/per_image"] = step["teacher_boxes"] / step.images
+        step.logs["pseudo_labels/per_image"] = step.vector("teacher_classes").sum().item() / step.images
         for name, count in zip(self.student.classes, step.vector("teacher_classes").tolist(), strict=True):
             step.logs[f"pseudo_labels_by_class/{name}"] = count / step.images
 
@@ -156,7 +189,11 @@ class MeanTeacherRecipe(Recipe):
     """Adapt a detector to unlabelled images with a mean teacher."""
 
     name = "mean_teacher"
-    teacher: TeacherConfig = TeacherConfig()
+    title = "a mean teacher"
+    citation = "Tarvainen and Valpola. Mean teachers are better role models. NeurIPS 2017."
+    schedule: Schedule = DEFAULT_SCHEDULE
+    optimizer: OptimizerConfig = DEFAULT_OPTIMIZER
+    teacher: TeacherConfig = DEFAULT_TEACHER
     retraining: RetrainingConfig = RetrainingConfig()
 
     def plan(self) -> list[Stage]:

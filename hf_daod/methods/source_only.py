@@ -65,6 +65,7 @@ class SourceOnlyRecipe(Recipe):
     """Train a detector on labelled images."""
 
     name = "source_only"
+    title = "supervised training"
     schedule: Schedule = Schedule(epochs=80, drop_at=0.75, dropout=0.1)
     source_view: SourceViewConfig = SourceViewConfig()
 

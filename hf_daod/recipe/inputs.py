@@ -1,57 +1,50 @@
-"""A run's data and first detector, checked before any training."""
+"""A run's data, checked before any training."""
 
 import itertools
 import logging
 import re
 from contextlib import suppress
-from dataclasses import fields
-
-import torch
+from dataclasses import dataclass, field, fields
 
 from hf_daod.core.errors import UserError, require
 from hf_daod.core.records import Dataset
 from hf_daod.core.structures import Size
-from hf_daod.data.classes import MatchedDataset, class_key, distinct_names, mapped_names, match_classes
+from hf_daod.data.classes import MatchedDataset, distinct_names, mapped_names, match_classes
 from hf_daod.data.external_labels import ExternallyLabelled
 from hf_daod.data.images import UnreadableImage, image_size
 from hf_daod.data.opening import check_images, open_dataset
 from hf_daod.data.options import DataOptions
 from hf_daod.evaluation.scoring import scored_labels
-from hf_daod.models.creation import PAPER_BACKBONE, new_model, replace_classes
-from hf_daod.models.detector import Detector
-from hf_daod.models.preprocessing import Preprocessing, size_rule
-from hf_daod.models.storage import load_model
-from hf_daod.recipe.config import Recipe
+from hf_daod.models.preprocessing import Preprocessing
 
 logger = logging.getLogger(__name__)
 
 _IMAGES_FOR_USUAL_SIZE = 9
 
 
-def _trains_classes(recipe: Recipe) -> bool:
-    """Whether the run begins with supervised training, and so may give the detector new classes."""
-    return recipe.plan()[0].streams == ("source",)
+@dataclass(frozen=True, kw_only=True)
+class InputOptions:
+    source: str | None = None
+    """Labelled images: a file, a folder or hf://datasets/ORG/NAME."""
+    target: str | None = None
+    """Images of the new domain. Their labels, if any, are never used."""
+    val: str | None = None
+    """Labelled images to report on, never to decide on."""
+    pseudo_labels: str | None = None
+    """Another model's detections on --target, as a COCO dataset file. They are merged with the teacher's."""
+    source_options: DataOptions = DataOptions()
+    target_options: DataOptions = DataOptions()
+    val_options: DataOptions = DataOptions()
+    classes: list[str] | None = None
+    """The classes of a detector that trains on --source first. By default the data's."""
+    class_map: dict[str, str | None] = field(default_factory=dict)
+    """Renames, merges or drops (null) the data's classes."""
+    score_classes: list[str] | None = None
+    """The classes to score. By default all that the detector and --val share."""
 
 
-def check_flags(recipe: Recipe) -> None:
-    needed = {stream for stage in recipe.plan() for stream in stage.streams}
-    if recipe.source is not None and "source" not in needed:
-        raise UserError(f"{recipe.name} uses no source data. Give the images as --target, or use mrt with --source.")
-    if recipe.target is not None and recipe.name == "source_only":
-        raise UserError("source_only uses no target images. To score on labelled ones, give them as --val.")
-    if recipe.pseudo_labels is not None and not hasattr(recipe, "teacher"):
-        raise UserError(f"{recipe.name} has no teacher to merge --pseudo_labels with. Use dru, mean_teacher or mrt.")
-    for stream in sorted(needed):
-        if getattr(recipe, stream) is None:
-            raise UserError(
-                f"{recipe.name} needs --{stream}: {'labelled' if stream == 'source' else 'unlabelled'} images."
-            )
-    if recipe.model is None and not _trains_classes(recipe):
-        raise UserError(f"{recipe.name} needs --model, the detector to adapt. hf-daod source_only trains one.")
-
-
-def _open(recipe: Recipe, role: str) -> Dataset:
-    location, options = getattr(recipe, role), getattr(recipe, f"{role}_options")
+def _open(inputs: InputOptions, role: str) -> Dataset:
+    location, options = getattr(inputs, role), getattr(inputs, f"{role}_options")
     try:
         dataset = open_dataset(location, options, purpose="val" if role == "val" else "train", labels=role != "target")
         if role != "target" and not dataset.classes:
@@ -66,49 +59,29 @@ def _open(recipe: Recipe, role: str) -> Dataset:
     return dataset
 
 
-def open_data(recipe: Recipe) -> dict[str, Dataset]:
+def open_data(inputs: InputOptions) -> dict[str, Dataset]:
     """By flag: "source", "target" and "val", where given. The target is opened without its labels."""
-    return {role: _open(recipe, role) for role in ("source", "target", "val") if getattr(recipe, role) is not None}
+    return {role: _open(inputs, role) for role in ("source", "target", "val") if getattr(inputs, role) is not None}
 
 
-def with_classes(recipe: Recipe, datasets: dict[str, Dataset], classes: tuple[str, ...]) -> dict[str, Dataset]:
+def with_classes(inputs: InputOptions, datasets: dict[str, Dataset], classes: tuple[str, ...]) -> dict[str, Dataset]:
     """The datasets with the detector's classes. Those that have them already are left as they are."""
-    scored_labels(classes, recipe.score_classes if "val" in datasets else None)
+    scored_labels(classes, inputs.score_classes if "val" in datasets else None)
     matched = dict(datasets)
     for role, dataset in datasets.items():
         if isinstance(dataset, MatchedDataset | ExternallyLabelled):
             continue
         if role != "target":
-            matched[role] = match_classes(dataset, classes, recipe.class_map)
-        elif recipe.pseudo_labels is not None:
-            threshold = vars(recipe)["teacher"].threshold
-            matched[role] = ExternallyLabelled(dataset, recipe.pseudo_labels, classes, recipe.class_map, threshold)
+            matched[role] = match_classes(dataset, classes, inputs.class_map)
+        elif inputs.pseudo_labels is not None:
+            matched[role] = ExternallyLabelled(dataset, inputs.pseudo_labels, classes, inputs.class_map, 0)
     return matched
 
 
-def first_detector(recipe: Recipe, datasets: dict[str, Dataset]) -> tuple[Detector, Preprocessing]:
-    classes: tuple[str, ...] = ()
-    if _trains_classes(recipe):
-        classes = tuple(recipe.classes or mapped_names(datasets["source"], recipe.class_map))
-        require(distinct_names(classes) == classes, "classes", "without repeats")
-    torch.manual_seed(recipe.seed)
-    if recipe.model is None:
-        stock, preprocessing = new_model(recipe.backbone or PAPER_BACKBONE, recipe.detector, classes), Preprocessing()
-    else:
-        stock, preprocessing = load_model(recipe.model)
-    detector = Detector(stock)
-    if classes and classes != detector.classes:
-        rows = {class_key(name): row for row, name in enumerate(detector.classes)}
-        old_rows = [rows.get(class_key(name)) for name in classes]
-        replace_classes(stock, classes, old_rows)
-        new = [name for name, row in zip(classes, old_rows, strict=True) if row is None]
-        logger.info(
-            "The detector now has the data's %d classes. New to it: %s.", len(classes), ", ".join(new) or "none"
-        )
-    if recipe.image_size is not None:
-        size = size_rule(recipe.image_size, recipe.max_image_size)
-        preprocessing = Preprocessing(size, preprocessing.mean, preprocessing.deviation)
-    return detector, preprocessing
+def source_classes(inputs: InputOptions, source: Dataset) -> tuple[str, ...]:
+    classes = tuple(inputs.classes or mapped_names(source, inputs.class_map))
+    require(distinct_names(classes) == classes, "classes", "without repeats")
+    return classes
 
 
 def usual_image_size(dataset: Dataset, preprocessing: Preprocessing) -> Size:

@@ -11,6 +11,7 @@ import yaml
 from hf_daod.core.errors import UserError, suggestion
 from hf_daod.core.flags import explaining_flags, new_parser, with_switch_values
 from hf_daod.recipe.config import Recipe
+from hf_daod.recipe.migrations import migrated_settings
 
 BENCHMARKS = ("city2foggy", "city2bdd", "sim2city")
 PRESETS = ("paper", *BENCHMARKS)
@@ -37,7 +38,7 @@ def _config_flags(value: str, recipe: str) -> list[str]:
         raise UserError(f"--config {value} is not valid YAML: {error}") from error
     if not isinstance(settings, dict):
         raise UserError(f"--config {value} must hold options by name, as in `batch_size: 4`.")
-    return [f"--config={json.dumps(settings, default=str)}"]
+    return [f"--config={json.dumps(migrated_settings(settings), default=str)}"]
 
 
 def option_flags(options: Mapping[str, Any]) -> list[str]:

@@ -1,19 +1,44 @@
 """The Accelerator, and checks that the launch and the options fit each other."""
 
 import os
+from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from accelerate import Accelerator, DistributedDataParallelKwargs, InitProcessGroupKwargs
 from accelerate.tracking import LOGGER_TYPE_TO_CLASS, get_available_trackers
 
-from hf_daod.core.errors import UserError, suggestion
-from hf_daod.recipe.config import Recipe
+from hf_daod.core.errors import UserError, require, suggestion
+from hf_daod_kernels import Backend
 
 # Longer than a stream's back-off, and than the main process needs for a report.
 _PROCESS_TIMEOUT = timedelta(minutes=60)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExecutionOptions:
+    accumulation: int = 1
+    """Parts that each process splits its share of a batch into, to save memory."""
+    activation_checkpointing: bool = False
+    """Recompute activations in the backward pass, to save memory."""
+    precision: Literal["auto", "float32", "bf16"] = "auto"
+    """By default bf16 on a GPU that has it. Weights, boxes and losses are always float32."""
+    attention: Backend = "auto"
+    """The attention backend. By default numba on CPU, triton on CUDA and torch elsewhere."""
+    compile: bool = False
+    """Run the detector's layers through torch.compile."""
+    workers: int | None = None
+    """Threads that load images, for each dataset and process. By default 1 on CPU and 8 on a GPU."""
+    separate_shards: bool = False
+    """Let each process read its own part of the data. The run then resumes only on as many processes."""
+    log_with: str = "tensorboard"
+    """Accelerate's trackers, joined by +, or none."""
+
+    def __post_init__(self) -> None:
+        require(self.accumulation > 0, "accumulation", "positive")
+        require(self.workers is None or self.workers >= 0, "workers", "0 or more")
 
 
 def new_accelerator(trackers: list[str] | None = None, folder: Path | None = None) -> Any:
@@ -29,8 +54,8 @@ def new_accelerator(trackers: list[str] | None = None, folder: Path | None = Non
     )
 
 
-def checked_accelerator(recipe: Recipe, folder: Path) -> Any:
-    trackers = [name for name in recipe.log_with.split("+") if name != "none"]
+def checked_accelerator(options: ExecutionOptions, batch_size: int, folder: Path) -> Any:
+    trackers = [name for name in options.log_with.split("+") if name != "none"]
     for name in trackers:
         if name not in LOGGER_TYPE_TO_CLASS:
             raise UserError(
@@ -49,15 +74,15 @@ def checked_accelerator(recipe: Recipe, folder: Path) -> Any:
         raise UserError(
             f"Accelerate is set to {accelerator.distributed_type.value}. Launch with plain --multi_gpu (DDP)."
         )
-    if recipe.batch_size % (processes * recipe.accumulation):
+    if batch_size % (processes * options.accumulation):
         raise UserError(
-            f"--batch_size {recipe.batch_size} can't be split among {processes} processes with --accumulation "
-            f"{recipe.accumulation}. It must be a multiple of {processes * recipe.accumulation}."
+            f"--batch_size {batch_size} can't be split among {processes} processes with --accumulation "
+            f"{options.accumulation}. It must be a multiple of {processes * options.accumulation}."
         )
     return accelerator
 
 
-def uses_bf16(recipe: Recipe, device: torch.device) -> bool:
-    if recipe.precision == "auto":
+def uses_bf16(options: ExecutionOptions, device: torch.device) -> bool:
+    if options.precision == "auto":
         return device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-    return recipe.precision == "bf16"
+    return options.precision == "bf16"

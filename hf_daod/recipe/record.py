@@ -15,7 +15,8 @@ from hf_daod import distributed
 from hf_daod.core.errors import UserError
 from hf_daod.core.files import write_text
 from hf_daod.core.run_folder import RunFolder
-from hf_daod.recipe.config import Recipe, Scale
+from hf_daod.recipe.config import FollowsScale, Recipe, Scale
+from hf_daod.recipe.migrations import migrated_record
 from hf_daod.reporting.facts import by_flag
 from hf_daod.training.checkpoints import FORMAT_VERSION, Checkpoints, require_known_format
 
@@ -47,12 +48,15 @@ class RunRecord:
     processes: int  # at the beginning
     classes: list[str]
     results: dict[str, dict[str, Any]] = field(default_factory=dict)  # of the start and each finished stage
+    kept_defaults: dict[str, Any] = field(default_factory=dict)  # by flag, from a version with other defaults
     format_version: int = FORMAT_VERSION
 
     @classmethod
     def begin(cls, recipe: Recipe, steps: dict[str, int], scale: Scale, classes: tuple[str, ...]) -> "RunRecord":
         groups = {option.name: getattr(recipe, option.name) for option in fields(recipe)}
-        resolved = {name: asdict(group.resolved(scale)) for name, group in groups.items() if hasattr(group, "resolved")}
+        resolved = {
+            name: asdict(group.resolved(scale)) for name, group in groups.items() if isinstance(group, FollowsScale)
+        }
         return cls(
             recipe.name, settings_of(recipe), resolved, steps, dict(steps), distributed.world_size(), list(classes)
         )
@@ -68,7 +72,7 @@ class RunRecord:
         try:
             values = json.loads(folder.record.read_bytes())
             require_known_format(values["format_version"], folder.record)
-            return cls(**values)
+            return cls(**migrated_record(values))
         except (ValueError, KeyError, TypeError) as error:
             raise UserError(f"{folder.record} is not a run's record ({error!r}). Choose another --output.") from error
 
@@ -77,6 +81,16 @@ class RunRecord:
         write_text(
             folder.config, yaml.safe_dump(settings_of(self.resolve(recipe)), sort_keys=False, allow_unicode=True)
         )
+
+    def with_kept_defaults(self, recipe: Recipe) -> Recipe:
+        """So that the command that began the run still describes it."""
+        now, defaults = (by_flag(asdict(each)) for each in (recipe, type(recipe)()))
+        for flag, value in self.kept_defaults.items():
+            if recipe.name == self.recipe and now[flag] == defaults[flag]:
+                group, _, name = flag.rpartition(".")
+                change = {group: replace(getattr(recipe, group), **{name: value})} if group else {name: value}
+                recipe = replace(recipe, **change)
+        return recipe
 
     def resolve(self, recipe: Recipe) -> Recipe:
         groups = {name: replace(getattr(recipe, name), **values) for name, values in self.resolved.items()}

@@ -22,8 +22,10 @@ from hf_daod.recipe.lengths import epoch_steps, stage_steps
 from hf_daod.recipe.processes import checked_accelerator, uses_bf16
 from hf_daod.recipe.record import RunRecord, locked
 from hf_daod.recipe.stages import Stages, export
+from hf_daod.recipe.start import first_detector
 from hf_daod.recipe.summary import stage_before, summarise
 from hf_daod.reporting.card import write_card
+from hf_daod.reporting.facts import score_columns
 from hf_daod.reporting.report.writing import write_report
 from hf_daod.reporting.upload import check_access, push
 
@@ -40,35 +42,37 @@ def _begin_or_continue(
         if list(steps)[-1] not in record.results:
             folder.summary.unlink(missing_ok=True)  # it marks a finished run
     else:
-        detector, preprocessing = inputs.first_detector(recipe, datasets)
+        classes = inputs.source_classes(recipe, datasets["source"]) if recipe.trains_classes else ()
+        detector, preprocessing = first_detector(recipe, classes, recipe.seed)
         last = recipe.plan()[-1]
         image = inputs.usual_image_size(datasets[last.streams[-1]], preprocessing)
         scale = Scale(steps[last.name], epoch_steps(last, datasets, recipe.batch_size), image)
         record = RunRecord.begin(recipe, steps, scale, detector.classes)
         # What the options can't tell must fail now, or the corrected command would count as another run.
         datasets |= inputs.with_classes(recipe, datasets, detector.classes)
-        for stage in record.resolve(recipe).plan():
-            stage.method(detector, preprocessing)
-        folder.probe.unlink(missing_ok=True)
+        teachers = [stage.method(detector, preprocessing).survey_options for stage in record.resolve(recipe).plan()]
+        if recipe.pseudo_labels is not None and not any(teachers):
+            raise UserError(
+                f"{recipe.name} has no teacher to merge --pseudo_labels with. Use dru, mean_teacher or mrt."
+            )
+        for name in steps:
+            folder.survey(name).unlink(missing_ok=True)
         export(detector, preprocessing, folder.stage(START))
     record.write(folder, recipe)
     return record
 
 
 def _hand_over(stages: Stages, datasets: Mapping[str, Dataset], setup: dict[str, Any]) -> None:
-    summary = summarise(stages.recipe, stages.record, datasets, setup)
     first = stage_before(stages.recipe, stages.record)
     after, preprocessing = stages.load(list(stages.record.steps)[-1])
+    summary = summarise(stages.recipe, stages.record, datasets, setup, after.threshold)
     write_card(summary, stages.folder.model)
     write_report(stages.folder, summary, stages.load(first)[0] if first else None, after, preprocessing, datasets)
     write_text(stages.folder.summary, json.dumps(summary, indent=1))  # last, since it marks the run as finished
 
 
 def _show(summary: dict[str, Any], folder: RunFolder) -> None:
-    if summary["scores"]["after"]:
-        *earlier, _ = summary["stages"]
-        columns = {"before": summary["scores"]["before"]} if summary["base_model"]["kind"] != "backbone" else {}
-        columns |= {stage["name"]: stage["scores"] for stage in earlier} | {"after": summary["scores"]["after"]}
+    if columns := score_columns(summary):
         rich.print(score_table(columns))
     if summary["selection"]["mode"] == "auto":
         print(summary["selection"]["reason"])
@@ -79,9 +83,11 @@ def _show(summary: dict[str, Any], folder: RunFolder) -> None:
 
 def run(recipe: Recipe) -> dict[str, Any]:
     """Gives the summary."""
-    inputs.check_flags(recipe)
+    recipe.require_inputs()
     folder = RunFolder(Path(recipe.output or f"runs/{recipe.name}").expanduser())
-    accelerator = checked_accelerator(recipe, folder.path)
+    accelerator = checked_accelerator(recipe, recipe.batch_size, folder.path)
+    if stored := distributed.on_main(partial(RunRecord.read, folder)):
+        recipe = stored.with_kept_defaults(recipe)
     if recipe.push_to_hub is not None:
         distributed.on_main(partial(check_access, recipe.push_to_hub, recipe.public))
     with accelerator.local_main_process_first():  # it fills the caches

@@ -3,7 +3,7 @@
 import logging
 import shutil
 from collections.abc import Callable, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,30 +12,31 @@ import torch
 
 from hf_daod import distributed
 from hf_daod.batches.loader import Loader
-from hf_daod.core.files import atomic
-from hf_daod.core.records import Dataset
+from hf_daod.core.files import atomic, remove_drafts
+from hf_daod.core.records import CONFIDENT, Dataset
 from hf_daod.core.run_folder import LAST, START, RunFolder
 from hf_daod.evaluation.scoring import precision_recall, score
 from hf_daod.evaluation.tables import as_json
 from hf_daod.inference.validation import truths_and_detections
-from hf_daod.label_free.calibration_set import Probe
+from hf_daod.label_free.judge import Judge
 from hf_daod.label_free.selection import Selector
+from hf_daod.label_free.survey import Survey, SurveyOptions
+from hf_daod.label_free.surveying import take_survey
 from hf_daod.method import Method
 from hf_daod.models.detector import Detector, Execution
 from hf_daod.models.preprocessing import Preprocessing
 from hf_daod.models.storage import load_model, save_model
 from hf_daod.recipe.config import Recipe, Stage
+from hf_daod.recipe.migrations import migrated_state
 from hf_daod.recipe.processes import uses_bf16
 from hf_daod.recipe.record import RunRecord
 from hf_daod.recipe.summary import stage_before
 from hf_daod.training.checkpoints import Checkpoint, Checkpoints
 from hf_daod.training.learner import Learner, explaining_memory
-from hf_daod.training.metrics_log import Journal
+from hf_daod.training.metrics_log import MetricsLog
 from hf_daod.training.trainer import Incidents, Span, Trainer
 
 logger = logging.getLogger(__name__)
-
-_MOST_PROBE_IMAGES = 64
 
 
 def export(detector: Detector, preprocessing: Preprocessing, folder: Path) -> None:
@@ -73,16 +74,15 @@ class Stages:
             if not truths:
                 return {}
             values[f"val/{role}_AP50"] = score(truths, found, detector.classes, self.recipe.score_classes).AP50
-        if method.pseudo_label_threshold is not None:
-            quality = precision_recall(truths, found, detector.classes, method.pseudo_label_threshold)
+        if method.survey_options is not None:
+            quality = precision_recall(truths, found, detector.classes, method.survey_options.fixed_threshold)
             values |= {f"val/pseudo_label_{k}": v for k, v in zip(("precision", "recall", "F1"), quality, strict=True)}
         return values
 
     def _conclude(self, stage: str, **facts: Any) -> None:
         """Score the folder that a stage left, and record the stage as done."""
         if "val" in self.datasets:
-            with explaining_memory():
-                truths, found = truths_and_detections(*self.load(stage), self.datasets["val"])
+            truths, found = truths_and_detections(*self.load(stage), self.datasets["val"])
             facts["scores"] = as_json(score(truths, found, self.record.classes, self.recipe.score_classes))
             if stage != START or self.recipe.model is not None:
                 logger.info(
@@ -90,6 +90,39 @@ class Stages:
                 )
         self.record.results[stage] = facts
         distributed.on_main(partial(self.record.write, self.folder, self.recipe))
+
+    def _source(self) -> Detector:
+        """The detector that the run is measured against."""
+        return self.load(stage_before(self.recipe, self.record) or START)[0]
+
+    def _survey(self, stage: Stage, options: SurveyOptions, preprocessing: Preprocessing) -> Survey:
+        """Taken once. Every process, and every later sitting, reads the same file."""
+        path, recipe = self.folder.survey(stage.name), self.recipe
+        images = self.record.horizon[stage.name] * recipe.batch_size
+        datasets = {stream: self.datasets[stream] for stream in stage.streams}
+
+        def take() -> None:
+            remove_drafts(path.parent)  # the file is written only once, so no later write would clear them
+            if not path.exists():
+                take_survey(options, self._source(), preprocessing, datasets, images, recipe.seed).save(path)
+
+        distributed.on_main(take)
+        return Survey.load(path, options, self._source(), preprocessing)
+
+    def _hand_on(self, stage: str, trainer: Trainer, survey: Survey | None, preprocessing: Preprocessing) -> Any:
+        """Export a stage's result. Gives the account of the choice, if there was one."""
+        detector, selector, selection = trainer.learner.method.exported, trainer.selector, None
+        detector.threshold = CONFIDENT
+        if survey is not None and (selector is None or selector.state.objection):
+            detector.threshold = distributed.on_main(lambda: Judge(survey, self._source()).examine(detector).threshold)
+        if selector is not None:
+            if selector.state.objection:  # the judge can be wrong, and then the user needs this one
+                distributed.on_main(partial(export, detector, preprocessing, self.folder.stage(LAST)))
+            else:
+                distributed.on_main(partial(shutil.rmtree, self.folder.stage(LAST), ignore_errors=True))
+            detector, selection = selector.conclude(detector, self._source())
+        distributed.on_main(partial(export, detector, preprocessing, self.result_of(stage)))
+        return selection
 
     def _train(self, stage: Stage, previous: str, checkpoints: Checkpoints, checkpoint: Checkpoint | None) -> None:
         recipe, record, device = self.recipe, self.record, self.accelerator.device
@@ -99,12 +132,20 @@ class Stages:
         detector, preprocessing = self.load(previous, stage.schedule.dropout, from_scratch)
         torch.manual_seed(recipe.seed + first)  # for the method's extra heads
         method = stage.method(detector, preprocessing)
+        survey, selector, options = None, None, method.survey_options or SurveyOptions()
+        selects = recipe.select == "auto" and stage.name == names[-1]
+        if "target" in stage.streams and (selects or options.needs_survey):
+            survey = self._survey(stage, options, preprocessing)
+            method.begin(survey)
+            if selects:
+                source_step = record.steps.get(stage_before(recipe, record) or START, 0)
+                selector = Selector(lambda: Judge(survey, self._source()), first, source_step)
         workers = (1 if device.type == "cpu" else 8) if recipe.workers is None else recipe.workers
         before = record.results[previous]
         trainer = Trainer(
             Learner(self.accelerator, method, recipe.optimizer, uses_bf16(recipe, device)),
             Loader(
-                {stream: self.datasets[stream] for stream in stage.streams},
+                {stream: self.datasets[stream] for stream in method.views},
                 method.views,
                 preprocessing,
                 recipe.batch_size,
@@ -117,42 +158,30 @@ class Stages:
             stage.schedule,
             Span(stage.name, first, record.steps[stage.name], record.horizon[stage.name]),
             recipe,
-            Journal(
+            MetricsLog(
                 self.folder.metrics, self.accelerator, (checkpoint.state if checkpoint else before)["journal_length"]
             ),
             checkpoints,
             Incidents(**before["incidents"]),
             partial(self._validate, method, preprocessing) if "val" in self.datasets else None,
+            selector,
         )
-        if "target" in stage.streams:
-            # As many images as an eighth of the stage's own, so that comparing never costs more than training.
-            count = min(_MOST_PROBE_IMAGES, max(4, record.horizon[stage.name] * recipe.batch_size // 8))
-            trainer.probe = Probe(self.datasets["target"], preprocessing, count, recipe.seed, device, self.folder.probe)
-            if recipe.select == "auto" and stage.name == names[-1]:
-                source = stage_before(recipe, record) or START
-                trainer.selector = Selector(
-                    trainer.probe, lambda: self.load(source)[0], first, record.steps.get(source, 0)
-                )
         if checkpoint is None:
             trainer.begin()
         else:
-            trainer.resume(checkpoint)
+            trainer.resume(replace(checkpoint, state=migrated_state(checkpoint.state)))
         trainer.run()
-        facts: dict[str, Any] = {
+        facts = {
             "steps": trainer.done,
-            "chosen": trainer.chosen,
+            "trained_on": list(method.views),
+            "chosen": survey.chosen if survey else {},
             "incidents": asdict(trainer.incidents),
         }
-        if trainer.selector is not None:
-            if trainer.selector.state.objection:  # the score can be wrong, and then the user needs this one
-                distributed.on_main(partial(export, method.exported, preprocessing, self.folder.stage(LAST)))
-            else:
-                distributed.on_main(partial(shutil.rmtree, self.folder.stage(LAST), ignore_errors=True))
-            facts["selection"] = trainer.selector.conclude(method.exported)
-        distributed.on_main(partial(export, method.exported, preprocessing, self.result_of(stage.name)))
+        facts["selection"] = self._hand_on(stage.name, trainer, survey, preprocessing)
         length = distributed.on_main(lambda: trainer.journal.length)
         self._conclude(stage.name, journal_length=length, **facts)
 
+    @explaining_memory()
     def run(self) -> None:
         if START not in self.record.results:
             self._conclude(START, journal_length=0, incidents=asdict(Incidents()))

@@ -32,11 +32,11 @@ def _base_model(recipe: Recipe) -> dict[str, Any]:
 
 
 def summarise(
-    recipe: Recipe, record: RunRecord, datasets: Mapping[str, Dataset], setup: dict[str, Any]
+    recipe: Recipe, record: RunRecord, datasets: Mapping[str, Dataset], setup: dict[str, Any], threshold: float
 ) -> dict[str, Any]:
     last, before = record.results[list(record.steps)[-1]], stage_before(recipe, record)
     stages = [
-        {"name": name} | {key: record.results[name].get(key) for key in ("steps", "chosen", "scores")}
+        {"name": name} | {key: record.results[name].get(key) for key in ("steps", "trained_on", "chosen", "scores")}
         for name in record.steps
     ]
     settings = {name: value for name, value in settings_of(recipe).items() if name not in {*LOCATIONS, *FREE_OPTIONS}}
@@ -44,11 +44,20 @@ def summarise(
         settings[f"{role}_options"].pop("images")
     if recipe.pseudo_labels is not None:
         settings["pseudo_labels"] = os.path.basename(recipe.pseudo_labels)
+    backbone = settings.get("teacher", {}).get("second_opinion", "")
+    if backbone.count("/") > 1 or backbone.startswith((".", "/", "~")) or os.path.exists(backbone):  # no Hub id
+        settings["teacher"]["second_opinion"] = Path(backbone).name
     if recipe.model is not None:
         del settings["backbone"], settings["detector"]
     return {
         "format_version": record.format_version,
         "recipe": recipe.name,
+        "method": {
+            "title": recipe.title or recipe.name,
+            "citation": recipe.citation,
+            "left_out": [part for part, used in recipe.parts().items() if not used],
+        },
+        "threshold": threshold,
         "steps": sum(stage["steps"] for stage in stages),
         "scores": {"before": record.results[before].get("scores") if before else None, "after": last.get("scores")},
         "stages": stages,

@@ -4,14 +4,6 @@ import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from hf_daod.core.records import CONFIDENT as CONFIDENT
-
-_METHODS = {
-    "source_only": "supervised training",
-    "mean_teacher": "a mean teacher",
-    "dru": "Dynamic Retraining-Updating (DRU)",
-    "mrt": "Masked Retraining Teacher-student (MRT)",
-}
 _BASES = {"backbone": "a new detector on the backbone {}", "folder": "a local model, in the folder “{}”", "hub": "{}"}
 _ROLES = {"source": "Source data", "target": "Target data, labels unused", "val": "Validation data"}
 
@@ -21,7 +13,7 @@ def is_adapted(summary: Mapping[str, Any]) -> bool:
 
 
 def headline(summary: Mapping[str, Any]) -> str:
-    data, method = summary["data"], _METHODS.get(summary["recipe"], summary["recipe"])
+    data, method = summary["data"], summary["method"]["title"]
     if "target" not in data:
         return f"Deformable DETR trained on {data['source']['name']} by {method}"
     if is_adapted(summary):
@@ -35,8 +27,21 @@ def overview(summary: Mapping[str, Any]) -> dict[str, str]:
     for role, data in summary["data"].items():
         size = "streamed" if data["images"] is None else f"{data['images']:,} images"
         rows[_ROLES[role]] = f"{data['name']} ({data['format']}, {size})"
+    if "source" in summary["data"] and all(stage.get("trained_on") == ["target"] for stage in summary["stages"]):
+        rows[_ROLES["source"]] += ", which only the second opinion learnt from"
     rows["Classes"] = ", ".join(summary["classes"])
     rows["Steps"] = ", ".join(f"{stage['steps']:,} of {stage['name']}" for stage in summary["stages"])
+    if left_out := summary["method"]["left_out"]:
+        rows["Left out of the published method"] = ", ".join(left_out)
+    chosen = summary["stages"][-1]["chosen"] or {}
+    if chosen.get("norms", "source") != "source":
+        rows["AdaBN"] = f"statistics of the {chosen['norms']} measured on the target"
+    if chosen.get("second_opinion", "none") != "none":
+        name = summary["settings"].get("teacher", {}).get("second_opinion", "")
+        rows["Second opinion in training"] = (
+            name if chosen["second_opinion"] == "used" else f"none: {name} was unavailable"
+        )
+    rows["Detection threshold"] = f"{summary['threshold']:g}"
     for title, key in (("Steps skipped as not finite", "skipped_steps"), ("Unreadable images", "unreadable_images")):
         if summary[key]:
             rows[title] = f"{summary[key]:,}"

@@ -15,7 +15,7 @@ from hf_daod.core.files import atomic, remove_drafts
 
 logger = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,7 @@ logger = logging.getLogger(__name__)
 _SECONDS_BETWEEN_LINES = 30
 
 
-class Journal:
+class MetricsLog:
     """Only the main process writes. `length` is the file's size at the checkpoint that the run resumes from."""
 
     def __init__(self, path: Path, accelerator: Any, length: int = 0) -> None:

@@ -14,13 +14,13 @@ import torch
 from hf_daod import distributed
 from hf_daod.batches.loader import Draw, Loader, Position
 from hf_daod.core.errors import UserError, require
-from hf_daod.label_free.calibration_set import Probe
+from hf_daod.label_free.constants import CHECKS
 from hf_daod.label_free.selection import Selector
 from hf_daod.method import Step
 from hf_daod.training.checkpoints import Checkpoint, Checkpoints
 from hf_daod.training.interrupts import Interrupted, StopRequests
-from hf_daod.training.learner import Learner, explaining_memory
-from hf_daod.training.metrics_log import Journal, progress_bar
+from hf_daod.training.learner import Learner
+from hf_daod.training.metrics_log import MetricsLog, progress_bar
 from hf_daod.training.optimization import Schedule
 
 logger = logging.getLogger(__name__)
@@ -76,14 +76,12 @@ class Trainer:
     schedule: Schedule
     span: Span
     config: TrainerConfig
-    journal: Journal
+    journal: MetricsLog
     checkpoints: Checkpoints
     incidents: Incidents = field(default_factory=Incidents)
     # Scores for the journal alone. It may give up, with no scores, when the function that it is given returns true.
     validate: Callable[[Callable[[], bool]], dict[str, float]] | None = None
-    probe: Probe | None = None  # for a stage with target images
     selector: Selector | None = None  # None takes the last step
-    chosen: dict[str, str] = field(default_factory=dict)  # by the method, when it began
     done: int = 0
     # Where the draws start: first those that the method still holds, and last the next one.
     positions: list[Position] = field(default_factory=lambda: [{}])
@@ -97,7 +95,6 @@ class Trainer:
                 "done": self.done,
                 "positions": positions,
                 "method": self.learner.method.progress(),
-                "chosen": self.chosen,
                 "selector": None if self.selector is None else asdict(self.selector.state),
                 "incidents": asdict(self.incidents),
                 "journal_length": self.journal.length,
@@ -109,12 +106,10 @@ class Trainer:
 
     def begin(self) -> None:
         """In place of `resume`, at the start of a stage."""
-        if self.probe is not None:
-            with explaining_memory():
-                self.chosen = self.learner.method.begin(self.probe)
-                if self.selector is not None:
-                    self._record(self.selector.begin(self.learner.method.exported, self.chosen))
-        if self.chosen and self.validate is not None and self.config.evaluate_every != 0:
+        method = self.learner.method
+        if self.selector is not None:
+            self._record(self.selector.check(method.exported, 0, self.span.steps))
+        if method.survey_options is not None and self.validate is not None and self.config.evaluate_every != 0:
             self._record(self.validate(lambda: False))
 
     def _record(self, values: dict[str, float]) -> None:
@@ -129,9 +124,9 @@ class Trainer:
         self.done, self.incidents = state["done"], Incidents(**state["incidents"])
         self.positions = state["positions"][distributed.rank() if self.loader.separate_shards else 0]
         self.learner.load(checkpoint.tensors("method/"), checkpoint.tensors("optimizer/"))
-        self.chosen = state["chosen"]
         if self.selector is not None:
-            self.selector.resume(state["selector"], checkpoint.tensors("selected/"), self.span.steps)
+            weights = checkpoint.tensors("selected/")
+            self.selector.resume(state["selector"], weights, self.span.steps, self.learner.method.exported)
         kept = []
         for position in self.positions[:-1]:
             with closing(self.loader.draws(position)) as draws:
@@ -176,7 +171,7 @@ class Trainer:
     def _assess(self, stop: StopRequests) -> None:
         """The selector decides first, and never sees the scores on labelled images."""
         done, tenth = self.done, math.ceil(self.span.steps / 10)
-        if self.selector is not None and (self.finished or done % tenth == 0):
+        if self.selector is not None and (self.finished or done % math.ceil(self.span.steps / CHECKS) == 0):
             self._record(self.selector.check(self.learner.method.exported, done, self.span.steps))
         every = tenth if self.config.evaluate_every is None else self.config.evaluate_every
         if self.validate is not None and (self.finished or (every and done % every == 0)):
@@ -186,7 +181,6 @@ class Trainer:
         """Train to the end of the stage, where there is always a checkpoint."""
         config, streak, saved_at = self.config, 0, time.monotonic()
         with (
-            explaining_memory(),
             StopRequests() as stop,
             closing(self.loader.draws(self.positions[-1])) as draws,
             progress_bar(self.span.name, self.done, self.span.steps) as show,

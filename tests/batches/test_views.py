@@ -66,7 +66,7 @@ def test_crowds_are_not_trained_on_and_slivers_keep_a_pixel():
     sliver = record_of(np.zeros((1, 3000, 3), np.uint8), [(0, 0, 10, 1)], crowd=True)
     for seed in range(6):
         sample = make_sample(sliver, View(True, 120, 16), UNSCALED, seed)
-        assert min(sample.size) >= 1 and len(sample.boxes) == 0
+        assert min(sample.size) >= 1 and len(sample.objects) == 0
 
 
 def test_target_views_share_their_geometry_and_mask_whole_blocks():

@@ -29,7 +29,7 @@ def hints(folder, **sections):
         "categories": [{"id": 1, "name": "bus"}, {"id": 2, "name": "car"}, {"id": 3, "name": "tree"}],
     }
     file, images = save_json(folder / "found.json", content | sections), open_dataset(folder / "images", labels=False)
-    return {record.name: record.hints for record in ExternallyLabelled(images, str(file), ("car", "bus"), {}, 0.35)}
+    return {record.name: record.external for record in ExternallyLabelled(images, str(file), ("car", "bus"), {}, 0.35)}
 
 
 @pytest.mark.parametrize("count", [0, 1, 3, 10, 60])

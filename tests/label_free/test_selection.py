@@ -1,9 +1,11 @@
 """What a run decides without labels."""
 
 import json
+import math
 import shutil
-from dataclasses import asdict
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from PIL import Image
@@ -11,13 +13,15 @@ from safetensors.torch import load_file
 
 import hf_daod
 from hf_daod.data.opening import open_dataset
-from hf_daod.inference.tta import WHOLE, joined
-from hf_daod.label_free.adabn import steadiness
-from hf_daod.label_free.calibration_set import Probe
+from hf_daod.label_free.adabn import flip_consistency
+from hf_daod.label_free.judge import Judge, Verdict
 from hf_daod.label_free.selection import Selector
+from hf_daod.label_free.survey import SurveyOptions
+from hf_daod.label_free.surveying import take_survey
 from hf_daod.models.preprocessing import Preprocessing, size_rule
 from hf_daod.models.storage import save_model
 from tests import reference
+from tests.runs import WITHOUT_NETWORK
 from tests.training.shapes import write_labelled, write_unlabelled
 
 PREPROCESSING = Preprocessing(size_rule(96))
@@ -25,7 +29,7 @@ PREPROCESSING = Preprocessing(size_rule(96))
 
 def adapt(recipe="mean_teacher", **options):
     common = {"model": reference.DETECTOR, "steps": 2, "batch_size": 2, "image_size": 96, "log_with": "none"}
-    return hf_daod.adapt(recipe, **common | options)
+    return hf_daod.adapt(recipe, WITHOUT_NETWORK, **common | options)
 
 
 def with_class_bias(change):
@@ -41,8 +45,19 @@ def darkened(original, folder):
     return folder
 
 
-def probe_of(folder, count):
-    return Probe(open_dataset(folder, labels=False), PREPROCESSING, count, 0, torch.device("cpu"), folder / "probe")
+def survey_of(folder, detector=None, **options):
+    datasets = {"target": open_dataset(folder, labels=False)}
+    return take_survey(SurveyOptions(**options), detector or reference.detector(), PREPROCESSING, datasets, 512, 0)
+
+
+def selector_of(survey):
+    return Selector(lambda: Judge(survey, reference.detector()))
+
+
+def scripted(*agreements, **steps):
+    """The source detector agrees to 0.8."""
+    verdicts = (Verdict(value, 0.41, better=30, worse=5) for value in agreements)
+    return Selector(lambda: SimpleNamespace(source=Verdict(0.8, 0.3), examine=lambda _: next(verdicts)), **steps)
 
 
 def exports_the_source(output):
@@ -51,97 +66,101 @@ def exports_the_source(output):
 
 
 @pytest.fixture(scope="module")
-def probe(shapes, tmp_path_factory):
+def survey(shapes, tmp_path_factory):
     """Each image three times, for enough boxes of a class to miss it."""
     folder = tmp_path_factory.mktemp("thrice")
     for copy in "abc":
         shutil.copytree(shapes / "images", folder / copy)
-    return probe_of(folder, 36)
+    return survey_of(folder)
 
 
-def test_finding_nothing_is_not_steady(probe):
-    assert steadiness(with_class_bias(-8.0), probe) == 0 < 0.2 < steadiness(reference.detector(), probe)
+def test_finding_nothing_is_not_consistent(survey):
+    images = survey.calibration
+    assert flip_consistency(with_class_bias(-8.0), images) == (0, 0)
+    assert min(flip_consistency(reference.detector(), images)) > 0.2
+
+
+def with_box_sides(factor):
+    detector = reference.detector()
+    with torch.no_grad():
+        detector.stock.bbox_embed[0].layers[-1].bias[2:] += math.log(factor)
+    return detector
 
 
 @pytest.mark.parametrize(
-    ("change", "objection"),
+    ("teacher", "change", "objection"),
     [
-        (-8.0, "vanished"),
-        ([-8.0, 0, 0], "of rectangle had vanished"),
-        (8.0, "multiplied"),
-        (0.0, "not 2 points more than the source"),
+        (with_class_bias, -8.0, "vanished"),
+        (with_class_bias, [-8.0, 0, 0], "of rectangle had vanished"),
+        (with_class_bias, 8.0, "multiplied"),
+        (with_class_bias, 0.0, "not clearly better than the source"),
+        (with_box_sides, 0.7, "shrunk to 7"),
+        (with_box_sides, 1.45, "grown to 12"),
     ],
 )
-def test_a_collapsed_or_idle_teacher_is_passed_over_and_the_run_stops(probe, change, objection):
-    selector, teacher = Selector(probe, reference.detector), with_class_bias(change)
-    selector.begin(reference.detector(), {})
-    for step in range(1, 5):
+def test_a_drifting_or_idle_teacher_is_passed_over_and_the_run_stops(survey, teacher, change, objection):
+    selector, teacher, source = selector_of(survey), teacher(change), reference.detector()
+    selector.check(source, 0, 10)
+    for step in range(1, 4):
         assert not selector.state.stopped
         selector.check(teacher, step, 10)
-    outcome = selector.conclude(teacher)
-    assert selector.state.stopped and outcome["step"] == 0 and objection in outcome["reason"]
-    assert torch.equal(teacher.stock.class_embed[0].bias, reference.detector().stock.class_embed[0].bias)
+    export, outcome = selector.conclude(teacher, source)
+    assert selector.state.stopped and outcome["step"] == 0 and objection in outcome["reason"] and export is source
 
 
 @pytest.mark.parametrize(("full", "empty"), [(2, 0), (2, 30), (8, 56)])
 def test_a_teacher_that_goes_silent_is_caught_on_few_objects_and_among_empty_images(tmp_path, full, empty):
-    selector = Selector(probe_of(write_unlabelled(tmp_path / "images", full, empty), 64), reference.detector)
-    selector.begin(reference.detector(), {})
-    selector.check(with_class_bias(-4.0), 1, 10)
-    assert selector.state.objection == "its boxes had vanished"
-    assert sum(map(bool, selector.state.anchors)) == full, "an empty image has anchors"
+    judge = Judge(survey_of(write_unlabelled(tmp_path / "images", full, empty)), reference.detector())
+    assert judge.examine(with_class_bias(-4.0)).drift == "its boxes had vanished"
 
 
-def test_boxes_multiply_long_before_half_of_the_queries_are_sure(tmp_path):
-    selector = Selector(probe_of(write_unlabelled(tmp_path / "images", 6, 5), 11), reference.detector)
-    selector.begin(reference.detector(), {})
-    teacher = with_class_bias(4.0)
-    scores = joined(selector.probe.look(teacher, WHOLE, faintest=0)).scores
+def test_the_exports_threshold_follows_its_scores(survey):
+    judge = Judge(survey, reference.detector())
+    usual, bolder = (judge.examine(with_class_bias(change)).threshold for change in (0.0, 1.0))
+    assert bolder == pytest.approx(torch.sigmoid(torch.logit(torch.tensor(usual)) + 1).item(), abs=0.015)
+
+
+@pytest.mark.parametrize(("value", "step", "name"), [(0.9, 31, "teacher of step 31"), (0.8, 20, "source detector")])
+def test_steps_count_from_the_start_of_the_run(value, step, name):
+    selector, teacher = scripted(value, first=30, source_step=20), reference.detector()
     selector.check(teacher, 1, 10)
-    assert (scores >= 0.3).float().mean() < 0.5 and selector.state.objection == "its boxes had multiplied"
-
-
-def test_a_state_stored_without_the_count_of_own_boxes_still_tells_collapse(probe):
-    selector, resumed = (Selector(probe, reference.detector) for _ in range(2))
-    selector.begin(reference.detector(), {})
-    resumed.resume({k: v for k, v in asdict(selector.state).items() if k != "own_boxes"}, selector.weights, 10)
-    resumed.check(with_class_bias([-8.0, 0, 0]), 1, 10)
-    assert resumed.state.objection == "its boxes of rectangle had vanished"
-
-
-@pytest.mark.parametrize(("score", "step", "name"), [(90, 31, "teacher of step 31"), (80, 20, "source detector")])
-def test_steps_count_from_the_start_of_the_run(probe, monkeypatch, score, step, name):
-    selector, values = Selector(probe, reference.detector, first=30, source_step=20), iter([80, 80, score])
-    monkeypatch.setattr(selector, "_judge", lambda detector: (next(values), ""))
-    selector.begin(teacher := reference.detector(), {})
-    selector.check(teacher, 1, 10)
-    outcome = selector.conclude(teacher)
-    assert outcome["step"] == step and outcome["reason"].startswith(f"The export is the {name},")
+    export, outcome = selector.conclude(teacher, reference.detector())
+    assert outcome["step"] == step and outcome["reason"].startswith(f"The export is the {name}")
+    assert export.threshold == (0.41 if step == 31 else 0.3) and "0.9" not in outcome["reason"]
 
 
 @pytest.mark.parametrize(
-    ("scores", "chosen", "stopped"),
+    ("agreements", "chosen", "stopped"),
     [
-        ([81, 81.9, 81, 81, 81, 81], 0, 6),  # a small lead is no evidence
-        ([80.3, 80.6, 80.9, 81.2, 81.5, 82.5], 6, None),  # a slow rise is waited for
-        ([90, 96, 94, 93, 93, 93, 93], 3, 7),  # the latest that is near the best
-        ([90, 70, 70, 70, 89, 70], 5, None),  # a dip is outlasted
+        ([0.81, 0.819, 0.81, 0.81, 0.81], 0, 5),  # a small lead is no evidence
+        ([0.803, 0.806, 0.809, 0.812, 0.815, 0.825], 6, None),  # a slow rise is waited for
+        ([0.9, 0.96, 0.94, 0.93, 0.93, 0.93], 3, 6),  # the latest that is near the best
+        ([0.9, 0.7, 0.7, 0.895, 0.7], 4, None),  # a dip is outlasted
     ],
 )
-def test_the_choice_among_scores_when_the_source_has_80(probe, monkeypatch, scores, chosen, stopped):
-    selector, teacher, values = Selector(probe, reference.detector), reference.detector(), iter([80, 80, *scores])
-    monkeypatch.setattr(selector, "_judge", lambda detector: (next(values), ""))
-    selector.begin(teacher, {})
-    for step in range(1, len(scores) + 1):
+def test_the_choice_among_verdicts(agreements, chosen, stopped):
+    selector, teacher = scripted(0.8, *agreements), reference.detector()
+    for step in range(len(agreements) + 1):
         selector.check(teacher, step, 10)
         assert selector.state.stopped == (step == stopped)
-    assert selector.conclude(teacher)["step"] == chosen
+    assert selector.conclude(teacher, teacher)[1]["step"] == chosen
+
+
+@pytest.mark.parametrize("full", [0, 4])
+def test_a_mostly_empty_target_keeps_the_sources_norms_and_weights(tmp_path, full):
+    """Backgrounds like the source's own, so there is no shift."""
+    images = write_unlabelled(tmp_path / "images", full)
+    for number in range(40):
+        colours = np.random.default_rng(number).integers(70, 190, (4, 5, 3), np.uint8)
+        Image.fromarray(colours).resize((128, 96), Image.Resampling.BICUBIC).save(images / f"{number}.png")
+    summary = adapt(target=images, output=tmp_path / "run", steps=5, batch_size=8, teacher={"tta": False})
+    assert summary["stages"][0]["chosen"]["norms"] == "source" and exports_the_source(tmp_path / "run")
 
 
 def test_a_ruinous_rate_hands_back_the_source_detector(shapes, tmp_path):
     options = {"target": shapes, "val": shapes, "output": tmp_path, "evaluate_every": 0}
     summary = adapt(steps=20, schedule={"learning_rate": 0.05}, teacher={"calibrate": False}, **options)
-    assert summary["steps"] == 8 and "stopped early" in summary["selection"]["reason"]
+    assert summary["steps"] == 12 and "stopped early" in summary["selection"]["reason"]
     assert exports_the_source(tmp_path) and summary["scores"]["after"] == summary["scores"]["before"]
     assert summary["selection"]["reason"] in (tmp_path / "report.html").read_text().replace("&#39;", "'")
     card = (tmp_path / "model/README.md").read_text()
@@ -156,7 +175,7 @@ def test_a_source_that_finds_nothing_comes_back_unchanged(shapes, tmp_path):
 
 def test_norms_are_measured_again_on_dark_images_and_not_on_the_source_domain(shapes, tmp_path):
     dark = darkened(shapes, tmp_path / "dark")
-    options = {"batch_size": 48, "evaluate_every": 0, "teacher": {"calibrate": True}}
+    options = {"batch_size": 48, "evaluate_every": 0}
     shifted = adapt(target=dark, val=dark, output=tmp_path / "a", **options)
     assert shifted["stages"][0]["chosen"]["norms"] != "source"
     assert shifted["scores"]["after"]["AP50"] > shifted["scores"]["before"]["AP50"] + 30
@@ -164,7 +183,7 @@ def test_norms_are_measured_again_on_dark_images_and_not_on_the_source_domain(sh
 
 
 def test_another_models_detections_become_pseudo_labels(shapes, tmp_path):
-    hf_daod.predict(reference.DETECTOR, shapes / "images", tmp_path / "found")
+    hf_daod.predict(reference.DETECTOR, shapes / "images", tmp_path / "found", threshold=0.1)
     file = tmp_path / "found/annotations.json"
     save_model(with_class_bias(-12.0).stock, PREPROCESSING, tmp_path / "blind")
     options = {"model": tmp_path / "blind", "target": shapes, "pseudo_labels": file, "batch_size": 12, "steps": 1}
@@ -186,9 +205,10 @@ def test_another_models_detections_become_pseudo_labels(shapes, tmp_path):
         adapt(output=tmp_path / "other", **options)
 
 
-def test_merged_looks_heed_a_very_low_threshold(shapes, tmp_path):
-    save_model(with_class_bias(-6.0).stock, PREPROCESSING, tmp_path / "faint")
-    teacher = {"threshold": 0.001, "looks": "mirror", "calibrate": False}
+def test_a_detector_that_is_unsure_of_everything_gets_thresholds_that_suit_it(shapes, tmp_path):
+    save_model(with_class_bias(-2.5).stock, PREPROCESSING, tmp_path / "faint")
+    assert not hf_daod.predict(tmp_path / "faint", shapes)[0].names
+    teacher = {"calibrate": False}
     adapt(model=tmp_path / "faint", target=shapes, output=tmp_path / "run", steps=1, select="last", teacher=teacher)
     assert json.loads((tmp_path / "run/metrics.jsonl").read_text())["pseudo_labels/per_image"] > 0
 
@@ -199,9 +219,7 @@ def test_a_class_that_only_the_other_model_finds_is_no_collapse(tmp_path):
     dark = darkened(clear, tmp_path / "dark")
     save_model(with_class_bias([-8.0, 0, 0]).stock, PREPROCESSING, tmp_path / "lacking")
     options = {"model": tmp_path / "lacking", "pseudo_labels": tmp_path / "found/annotations.json", "evaluate_every": 0}
-    summary = adapt(
-        target=dark, val=dark, output=tmp_path / "run", steps=1, batch_size=256, teacher={"calibrate": True}, **options
-    )
+    summary = adapt(target=dark, val=dark, output=tmp_path / "run", steps=1, batch_size=128, **options)
     assert summary["scores"]["after"]["AP50"] > summary["scores"]["before"]["AP50"] + 30
     assert "adapted to dark" in (tmp_path / "run/model/README.md").read_text()
 
@@ -214,16 +232,16 @@ def test_one_file_name_may_not_stand_for_two_images(shapes, tmp_path):
         adapt(target=tmp_path / "cameras", pseudo_labels=tmp_path / "found/annotations.json", output=tmp_path / "run")
 
 
-def test_a_longer_run_has_fresh_patience_and_the_same_probe_whatever_became_of_the_data(shapes, tmp_path):
+def test_a_longer_run_has_fresh_patience_and_the_same_calibration_set_whatever_became_of_the_data(shapes, tmp_path):
     images = shutil.copytree(shapes / "images", tmp_path / "images")
     options = {"target": images, "output": tmp_path / "run", "teacher": {"alpha": 1, "calibrate": False}}
     assert adapt(steps=3, **options)["steps"] == 3
     for name in ("00", "21", "40"):
         (images / f"{name}.png").unlink()
-    assert adapt(steps=10, **options)["steps"] == 7
+    assert adapt(steps=10, **options)["steps"] == 8
     lines = [json.loads(line) for line in (tmp_path / "run/metrics.jsonl").read_text().splitlines()]
-    scores = [line["selection/score"] for line in lines if "selection/score" in line]
-    assert len(scores) == 8 and len(set(scores)) == 1
+    scores = [line["selection/agreement"] for line in lines if "selection/agreement" in line]
+    assert len(scores) == 7 and len(set(scores)) == 1
     assert (tmp_path / "run/stages/last/model.safetensors").exists()
 
 

@@ -20,7 +20,8 @@ from hf_daod.commands.main import main
 from hf_daod.core.records import Detections
 from hf_daod.data.opening import open_dataset
 from hf_daod.evaluation.scoring import score
-from tests import miniatures, reference
+from tests import miniatures, reference, runs
+from tests.runs import WITHOUT_NETWORK
 
 ROOT = Path(__file__).parents[2]
 TINY = {
@@ -64,16 +65,16 @@ def python(*arguments, cwd):
 
 
 def adapt(recipe="dru", **options):
-    return hf_daod.adapt(
-        recipe, **{"model": reference.DETECTOR, "steps": 2, "batch_size": 2, "log_with": "none"} | options
-    )
+    return runs.adapt(recipe, **{"steps": 2} | options)
 
 
 def test_a_launched_recipe_leaves_a_model_that_stock_transformers_scores_alike(shapes, tmp_path, capsys):
     output = tmp_path / "my run"
     flags = ["--model", reference.DETECTOR, "--target", shapes / "images", "--val", shapes, "--output", output]
     launch = ["-m", "accelerate.commands.launch", ROOT / "recipes/dru.py"]
-    done = python(*launch, *flags, "--steps", 4, "--batch_size", 2, "--select", "last", cwd=tmp_path)
+    done = python(
+        *launch, *flags, "--steps", 4, "--batch_size", 2, "--select", "last", "--config", WITHOUT_NETWORK, cwd=tmp_path
+    )
     assert "Attention backend: " in done.stderr and "steps/s" in done.stderr
     assert re.search(r"before.*after[\s\S]*triangle[\s\S]*AP50", done.stdout)
     logged = EventAccumulator(str(output / "logs")).Reload()
@@ -151,12 +152,12 @@ def test_one_class_mixed_shapes_and_images_without_boxes(tmp_path, batch_size):
     ]
     data = miniatures.write_coco(tmp_path / "data", {"train": scenes}, classes=("car",))
     options = TINY | {"image_size": 32, "max_image_size": 53, "batch_size": batch_size, "steps": 3}
-    summary = hf_daod.adapt("mrt", source=data, target=data, output=tmp_path / "run", **options)
+    summary = hf_daod.adapt("mrt", WITHOUT_NETWORK, source=data, target=data, output=tmp_path / "run", **options)
     assert (summary["steps"], summary["skipped_steps"], summary["classes"]) == (3, 0, ["car"])
 
 
 def test_a_stage_runs_alone_and_a_model_skips_source_only(shapes, tmp_path):
-    for name, stages, expected in (("a", None, ["mae", "teaching"]), ("b", "mae", ["mae"])):
+    for name, stages, expected in (("a", None, ["teaching"]), ("b", "mae", ["mae"])):
         summary = adapt("mrt", source=shapes, target=shapes, stages=stages, output=tmp_path / name)
         assert [stage["name"] for stage in summary["stages"]] == expected
 
@@ -175,7 +176,7 @@ def test_the_readmes_snippets_run(shapes, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     shutil.copytree(reference.DETECTOR, "my_detector")
     Image.open(shutil.copytree(shapes / "images", "my_images") + "/00.png").save("my_images/photo.jpg")
-    main([*re.search(r"^hf-daod (.*)$", readme, re.MULTILINE)[1].split(), "--steps", "1"])
+    main([*re.search(r"^hf-daod (.*)$", readme, re.MULTILINE)[1].split(), "--steps", "1", "--config", WITHOUT_NETWORK])
     exec(re.search(r"```python\n(.*?)```", readme, re.DOTALL)[1], {})
     assert "'label': " in capsys.readouterr().out and Path("runs/mine/report.html").exists()
 

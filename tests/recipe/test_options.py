@@ -7,10 +7,12 @@ from types import SimpleNamespace
 import pytest
 
 from hf_daod.commands.main import main
+from hf_daod.methods.mean_teacher import TeacherConfig
 from hf_daod.recipe.catalog import RECIPES, load_recipe
 from hf_daod.recipe.config import Scale
 from hf_daod.recipe.lengths import stage_steps
 from hf_daod.recipe.parsing import parse
+from hf_daod.training.optimization import OptimizerConfig
 from tests import miniatures, reference
 
 # The papers' table: images of the source and the target, epochs (and that of the drop), and the rest by name.
@@ -56,6 +58,10 @@ def test_presets_are_the_papers(preset):
     assert {(r.batch_size, r.image_size, r.max_image_size, r.select) for r in recipes.values()} == {
         (8, 800, 1333, "last")
     }
+    assert {r.optimizer for r in recipes.values()} == {OptimizerConfig(1e-4, 0.5, 0.1)}
+    assert {recipes[name].schedule.learning_rate for name in ("source_only", "dru", "mean_teacher")} == {2e-4}
+    assert recipes["dru"].teacher == TeacherConfig(alpha=paper["dru"][1]) and not recipes["mrt"].teacher.needs_survey
+    assert all(used for recipe in recipes.values() for used in recipe.parts().values())
     assert epochs_and_drop(recipes["source_only"].schedule) == paper["source_only"]
     for name in ("dru", "mean_teacher"):
         assert (recipes[name].schedule.epochs, recipes[name].teacher.alpha) == paper[name]
@@ -80,17 +86,20 @@ def test_presets_are_the_papers(preset):
 
 def test_steps_and_epochs_are_shared_in_the_papers_proportions():
     data = sized(800, 80)
-    assert stage_steps(parse(load_recipe("mrt"), ["--steps=1700"]), data) == {
+    assert stage_steps(parse(load_recipe("mrt"), ["--config=paper", "--steps=1700"]), data) == {
         "source_only": 500,
         "mae": 400,
         "teaching": 800,
     }
-    assert stage_steps(parse(load_recipe("mrt"), ["--epochs=17"]), data) == {
+    assert stage_steps(parse(load_recipe("mrt"), ["--config=paper", "--epochs=17"]), data) == {
         "source_only": 500,
         "mae": 40,
         "teaching": 80,
     }
-    assert stage_steps(parse(load_recipe("mrt"), ["--steps=30", "--model=m"]), data) == {"mae": 10, "teaching": 20}
+    assert stage_steps(parse(load_recipe("mrt"), ["--config=paper", "--steps=30", "--model=m"]), data) == {
+        "mae": 10,
+        "teaching": 20,
+    }
 
 
 def test_flags_override_files_and_later_files_earlier_ones(tmp_path):

@@ -69,7 +69,9 @@ class Endless(Dataset):
 def mrt(tmp_path_factory):
     root = tmp_path_factory.mktemp("mrt")
     data = write_shapes(root / "shapes")
-    return RunFolder(root / "run"), adapt("mrt", root / "run", source=data, target=data, val=data, evaluate_every=0)
+    return RunFolder(root / "run"), adapt(
+        "mrt", root / "run", config="paper", source=data, target=data, val=data, evaluate_every=0
+    )
 
 
 @pytest.fixture

@@ -7,6 +7,7 @@ import pytest
 from tests import reference
 from tests.data.streams.miniatures import parquet
 from tests.loopback_hub import LoopbackHub
+from tests.runs import write_backbone
 from tests.training import shapes
 from tests.training.commands import ON_CPU, Nursery
 
@@ -72,7 +73,13 @@ def dru(common):
 @pytest.fixture(scope="session")
 def short(dru):
     """With our defaults, and so with the survey and the label-free choice."""
-    return {name: value for name, value in dru.items() if name != "config"} | {"steps": 4, "batch_size": 2}
+    own = {"steps": 4, "batch_size": 2, "teacher.second_opinion": "none"}
+    return {name: value for name, value in dru.items() if name != "config"} | own
+
+
+@pytest.fixture(scope="session")
+def backbone(tmp_path_factory):
+    return write_backbone(tmp_path_factory.mktemp("backbone"))
 
 
 @pytest.fixture(scope="session")

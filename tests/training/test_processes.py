@@ -45,6 +45,19 @@ def test_the_survey_and_the_label_free_choice_are_the_same_on_two_processes(unbr
     assert one["stages"] == two["stages"]
 
 
+def test_a_second_opinion_on_a_stream_is_the_same_on_two_processes_and_resumes_exactly(
+    nursery, unbroken, short, stream, backbone, start, tmp_path
+):
+    """Training meets images that the survey didn't."""
+    options = short | stream | {"teacher.second_opinion": backbone, "teacher.threshold": "null", "select": "last"}
+    whole = unbroken(options, 2).output
+    assert summary(whole)["stages"][0]["chosen"]["second_opinion"] == "used"
+    assert_equivalent(whole, unbroken(options).output, start)
+    nursery.run(options | {"output": tmp_path}, 2, send_signal={"number": signal.SIGTERM, "batch": 2})
+    assert "Fitting" not in nursery.run(options | {"output": tmp_path}, 2).succeeded().log
+    assert_identical(tmp_path, whole)
+
+
 def test_replicas_are_identical_after_every_step(unbroken, recipe):
     first, second = (json_lines(unbroken(recipe, 2).notes / f"steps.{rank}") for rank in range(2))
     assert [note["digest"] for note in first] == [note["digest"] for note in second]
@@ -91,12 +104,6 @@ def test_a_run_resumes_on_another_number_of_processes(nursery, unbroken, recipe,
     nursery.run(options, before, send_signal={"number": signal.SIGTERM, "batch": batch})
     assert "Resuming" in nursery.run(options, after).succeeded().log
     assert_equivalent(tmp_path, whole, start)
-
-
-@pytest.mark.slow
-def test_a_stream_gives_the_same_training_on_two_processes(unbroken, short, stream, start):
-    options = short | stream | {"select": "last"}  # after four steps, the label-free choice is the source detector
-    assert_equivalent(unbroken(options, 2).output, unbroken(options).output, start)
 
 
 def test_uneven_separate_shards_resume_only_on_as_many_processes(nursery, unbroken, short, stream, tmp_path):

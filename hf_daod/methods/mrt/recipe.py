@@ -1,9 +1,16 @@
 """MRT's options and its three stages."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import compress
 
 from hf_daod.core.errors import UserError
-from hf_daod.methods.mean_teacher import RetrainingConfig, TeacherConfig
+from hf_daod.methods.mean_teacher import (
+    DEFAULT_OPTIMIZER,
+    DEFAULT_SCHEDULE,
+    DEFAULT_TEACHER,
+    RetrainingConfig,
+    TeacherConfig,
+)
 from hf_daod.methods.mrt.discriminators import DiscriminatorConfig
 from hf_daod.methods.mrt.stages import CrossDomainMae, MaeConfig, Mrt
 from hf_daod.methods.mrt.thresholds import ThresholdConfig
@@ -11,7 +18,7 @@ from hf_daod.methods.source_only import SourceViewConfig
 from hf_daod.models.detector import Detector
 from hf_daod.models.preprocessing import Preprocessing
 from hf_daod.recipe.config import Recipe, Stage
-from hf_daod.training.optimization import Schedule
+from hf_daod.training.optimization import OptimizerConfig, Schedule
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,21 +26,39 @@ class MrtRecipe(Recipe):
     """Adapt with Masked Retraining Teacher-student: source-only training, cross-domain MAE, then teaching."""
 
     name = "mrt"
+    title = "Masked Retraining Teacher-student (MRT)"
+    citation = (
+        "Zhao, Wei, Chen, Li, Yang, Peng and Liu. "
+        "Masked Retraining Teacher-Student Framework for Domain Adaptive Object Detection. ICCV 2023."
+    )
     stages: str | None = None
-    """Which of source_only, mae and teaching to run, joined by +. By default all, or with --model the last two."""
+    """Which of source_only, mae and teaching to run, joined by +. By default see --model and --mae.stage."""
     source_schedule: Schedule = Schedule(epochs=50, drop_at=0.8, dropout=0.1)
     mae_schedule: Schedule = Schedule(epochs=40, drop_at=0.75)
-    schedule: Schedule = Schedule(epochs=80)
+    schedule: Schedule = replace(DEFAULT_SCHEDULE, epochs=80)
+    optimizer: OptimizerConfig = DEFAULT_OPTIMIZER
     source_view: SourceViewConfig = SourceViewConfig()
-    teacher: TeacherConfig = TeacherConfig(nms=0.7)
-    retraining: RetrainingConfig = RetrainingConfig(enabled=True)
-    thresholds: ThresholdConfig = ThresholdConfig()
-    # At the paper's weights they loosened the boxes on real images.
-    discriminators: DiscriminatorConfig = DiscriminatorConfig(backbone=0.03, encoder=0.1, decoder=0.1)
-    mae: MaeConfig = MaeConfig()
+    teacher: TeacherConfig = DEFAULT_TEACHER
+    retraining: RetrainingConfig = RetrainingConfig()
+    thresholds: ThresholdConfig = ThresholdConfig(dynamic=False)
+    discriminators: DiscriminatorConfig = DiscriminatorConfig(backbone=0, encoder=0, decoder=0)
+    mae: MaeConfig = MaeConfig(enabled=False, stage=False)
+
+    source_loss: bool = False
+    """In teaching, train on source images even if a second opinion has learnt them and no other part needs them."""
+
+    def parts(self) -> dict[str, bool]:
+        return {
+            "the MAE stage": any(stage.name == "mae" for stage in self.plan()),
+            "the MAE branch in teaching": self.mae.enabled,
+            "the discriminators": any(vars(self.discriminators).values()),
+            "dynamic thresholds": self.thresholds.dynamic,
+            "selective retraining": self.retraining.enabled,
+        }
 
     def _teaching(self, detector: Detector, _: Preprocessing) -> Mrt:
-        return Mrt(detector, self.teacher, self.retraining, self.thresholds, self.discriminators, self.mae)
+        heads = self.thresholds, self.discriminators, self.mae
+        return Mrt(detector, self.teacher, self.retraining, *heads, self.source_loss)
 
     def plan(self) -> list[Stage]:
         both = ("source", "target")
@@ -43,7 +68,7 @@ class MrtRecipe(Recipe):
             Stage("teaching", both, self.schedule, self._teaching),
         ]
         if self.stages is None:
-            return stages if self.model is None else stages[1:]
+            return list(compress(stages, (self.model is None, self.mae.stage, True)))
         if unknown := set(self.stages.split("+")) - {stage.name for stage in stages}:
             raise UserError(f"--stages has {', '.join(unknown)}. Join some of source_only, mae and teaching with +.")
         return [stage for stage in stages if stage.name in self.stages.split("+")]

@@ -8,6 +8,7 @@ from torch import Tensor
 from hf_daod.batches.views import View
 from hf_daod.core.errors import require
 from hf_daod.core.structures import Batch, Images, SourceBatch, TargetBatch, Targets
+from hf_daod.label_free.survey import Survey
 from hf_daod.method import Method, Step
 from hf_daod.methods.mean_teacher import MeanTeacher, RetrainingConfig, TeacherConfig
 from hf_daod.methods.mrt.discriminators import SOURCE, TARGET, DiscriminatorConfig, Discriminators
@@ -25,7 +26,9 @@ class MaeConfig:
     """The masked autoencoder on target images."""
 
     enabled: bool = True
-    """Use it in teaching. Its own stage is left out with --stages."""
+    """Use it in teaching."""
+    stage: bool = True
+    """Give it a stage of its own before teaching, unless --stages names the stages."""
     mask_ratio: float = 0.8
     """The share of tokens that are masked."""
     until: float = 0.125
@@ -52,12 +55,14 @@ class TargetLesson:
     labels: Targets
 
 
-def _count(batch: Batch, step: Step) -> tuple[SourceBatch, TargetBatch]:
-    assert batch.source is not None and batch.target is not None
+def _count(batch: Batch, step: Step) -> tuple[list[SourceBatch], TargetBatch]:
+    assert batch.target is not None
+    step.count("target_area", sum(height * width for height, width in batch.target.strong.sizes))
+    if batch.source is None:
+        return [], batch.target
     step.count("source_boxes", batch.source.targets.total)
     step.count("source_area", sum(height * width for height, width in batch.source.images.sizes))
-    step.count("target_area", sum(height * width for height, width in batch.target.strong.sizes))
-    return batch.source, batch.target
+    return [batch.source], batch.target
 
 
 def _shares(images: Images, whole_area: float) -> Tensor:
@@ -86,8 +91,9 @@ class CrossDomainMae(Method):
         self.views = {"source": View(strong=True), "target": View(strong=True)}
         self.mae = MaeBranch(student, mae)
 
-    def lessons(self, batch: Batch, step: Step) -> tuple[SourceBatch, TargetBatch]:
-        return _count(batch, step)
+    def lessons(self, batch: Batch, step: Step) -> list[SourceBatch | TargetBatch]:
+        source, target = _count(batch, step)
+        return [*source, target]
 
     def forward(self, lesson: SourceBatch | TargetBatch, step: Step) -> dict[str, Tensor]:
         if isinstance(lesson, TargetBatch):
@@ -106,16 +112,26 @@ class Mrt(MeanTeacher):
         thresholds: ThresholdConfig,
         discriminators: DiscriminatorConfig,
         mae: MaeConfig,
+        source_loss: bool = True,
     ) -> None:
         super().__init__(student, teacher, retraining)
-        self.views = {"source": View(strong=True), "target": View(strong=True)}
-        self.thresholds = DynamicThresholds(len(student.classes), teacher.threshold, thresholds)
+        self.views = {"source": View(strong=True, mosaic=bool(teacher.mosaic_steps)), "target": View(strong=True)}
+        self.thresholds = DynamicThresholds(len(student.classes), teacher.fixed_threshold, thresholds)
         self.discriminators = Discriminators(student, discriminators)
         self.mae, self.mae_steps = MaeBranch(student, mae) if mae.enabled else None, mae.steps or 0
+        self.needs_source = source_loss or mae.enabled or thresholds.dynamic or any(vars(discriminators).values())
 
-    def lessons(self, batch: Batch, step: Step) -> tuple[SourceBatch, TargetLesson]:
+    def begin(self, survey: Survey) -> None:
+        super().begin(survey)
+        self.thresholds.values.copy_(torch.from_numpy(self.class_thresholds))
+        if survey.ensemble.heads and not self.needs_source:
+            del self.views["source"]
+
+    def lessons(self, batch: Batch, step: Step) -> list[SourceBatch | TargetLesson]:
         source, target = _count(batch, step)
-        return source, TargetLesson(target, self.label(target, step, thresholds=self.thresholds.values))
+        self.class_thresholds = self.thresholds.values.cpu().numpy()
+        teaching, labels = self.label(target, step)
+        return [*source, TargetLesson(replace(target, strong=teaching.strong), labels)]
 
     def _learn_source(self, source: SourceBatch, step: Step) -> dict[str, Tensor]:
         output = self.student(source.images)
@@ -138,7 +154,8 @@ class Mrt(MeanTeacher):
 
     def after_step(self, step: Step) -> None:
         super().after_step(step)
-        self.thresholds.observe(step.vector("confidence"))
+        if "source" in self.views:
+            self.thresholds.observe(step.vector("confidence"))
         updating = self.thresholds.config.dynamic and step.ends_period(self.thresholds.config.every)
         if updating:
             self.thresholds.update()

@@ -118,11 +118,11 @@ def _place(rng: np.random.Generator, horizon: float) -> list[tuple[int, float, f
     return sorted(placed, key=lambda each: each[2] + each[4])
 
 
-def make_scene(rng: np.random.Generator, foggy: bool) -> Scene:
+def make_scene(rng: np.random.Generator, foggy: bool, empty: bool = False) -> Scene:
     canvas, horizon = _Canvas(), rng.uniform(0.3, 0.42) * HEIGHT
     _street(canvas, rng, horizon)
     objects = []
-    for kind, left, top, width, height in _place(rng, horizon):
+    for kind, left, top, width, height in [] if empty else _place(rng, horizon):
         canvas.frame, canvas.distance = (left, top, width, height), _distance(top + height, horizon)
         _KINDS[kind][0](canvas, rng)
         objects.append((kind, (left + width / 2) / WIDTH, (top + height / 2) / HEIGHT, width / WIDTH, height / HEIGHT))

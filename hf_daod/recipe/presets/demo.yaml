@@ -8,7 +8,7 @@ source_only:
   schedule: {epochs: 15, learning_rate: 0.001, drop_at: 0.85, dropout: 0}
   source_view: {crops: false}
 mean_teacher:
-  teacher: &teacher {calibrate: true}
+  teacher: &teacher {second_opinion: none}  # the demo needs no network
   schedule: {epochs: 4}
 dru:
   teacher: *teacher
@@ -17,5 +17,4 @@ mrt:
   teacher: *teacher
   source_schedule: {epochs: 15, learning_rate: 0.001, drop_at: 0.85, dropout: 0}
   source_view: {crops: false}
-  mae_schedule: {epochs: 2}
   schedule: {epochs: 4}

@@ -1,0 +1,85 @@
+"""A second opinion that doesn't share the detector's errors: small heads on a frozen foundation model's tokens."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hf_daod.core.records import Detections
+from hf_daod.core.structures import Size
+from hf_daod.inference.tta import merge
+from hf_daod.label_free import constants
+from hf_daod.label_free.pseudo_labels import class_thresholds
+from hf_daod.label_free.token_head import TokenHead
+from hf_daod.models.foundation import FoundationModel
+
+TEACHING, JUDGING = 0, 1  # an image's two layers of tokens
+
+
+def load_backbone(location: str, device: torch.device) -> FoundationModel:
+    return FoundationModel(location, (constants.TEACHING_DEPTH, constants.JUDGING_DEPTH), device)
+
+
+def patch_grid(sizes: Sequence[Size]) -> Size:
+    """Rows and columns of patches for images like these. Images of another shape are stretched to it."""
+    height, width = sorted(sizes, key=lambda size: size[1] / size[0])[len(sizes) // 2]
+    side = max(constants.PIXELS_PER_PATCH, math.sqrt(height * width / constants.MOST_PATCHES))
+    return max(1, round(height / side)), max(1, round(width / side))
+
+
+def images_that_fit(backbone: FoundationModel, grid: Size) -> int:
+    """In the cache of tokens, which has two layers of two bytes a value."""
+    return constants.MOST_TOKEN_BYTES // (4 * backbone.width * math.prod(grid))
+
+
+def with_heads(found: Detections, heads: Sequence[TokenHead], tokens: Tensor) -> Detections:
+    """The detector and each head have one vote, unless a head could not learn the class."""
+    votes = np.stack([np.ones(heads[0].classes), *(head.votes.cpu().numpy() for head in heads)])
+    return merge([found, *(head.detect(tokens) for head in heads)], votes)
+
+
+@dataclass(frozen=True)
+class Fitting:
+    """Fits heads on cached tokens, each (2, rows, columns, width)."""
+
+    classes: int
+    device: torch.device
+    target_tokens: Sequence[Tensor]
+    target_found: Sequence[Detections]  # by the detector
+    source_tokens: Sequence[Tensor]  # empty without source data
+    source_labels: Sequence[Detections]
+
+    def _fit(self, tokens: Sequence[Tensor], layer: int, labels: Sequence[Detections], true: bool = False) -> TokenHead:
+        thresholds = np.zeros(self.classes, np.float32) if true else class_thresholds(labels, self.classes)
+        head = TokenHead(tokens[0].shape[-1], self.classes).to(self.device)
+        return head.fit([each[layer] for each in tokens], labels, thresholds)
+
+    def _source_heads(self, layer: int) -> list[TokenHead]:
+        return [self._fit(self.source_tokens, layer, self.source_labels, true=True)] if self.source_tokens else []
+
+    def merged(self, heads: Sequence[TokenHead]) -> list[Detections]:
+        pairs = zip(self.target_found, self.target_tokens, strict=True)
+        return [with_heads(found, heads, tokens[TEACHING]) for found, tokens in pairs]
+
+    def teaching_heads(self) -> list[TokenHead]:
+        """A first head improves the detector's labels, and a second learns those. One that saw true labels stays."""
+        source = self._source_heads(TEACHING)
+        first = source or [self._fit(self.target_tokens, TEACHING, self.target_found)]
+        return [*source, self._fit(self.target_tokens, TEACHING, self.merged(first))]
+
+    def reference(self, found: Sequence[Detections]) -> list[Detections]:
+        """The judge's boxes on the first images, given its own detections there.
+
+        Its heads teach nobody, read another layer, and never saw the image that they label.
+        """
+        if len(self.target_tokens) < 2:
+            return list(found)
+        source = self._source_heads(JUDGING)
+        others = [self._fit(self.target_tokens[half::2], JUDGING, self.target_found[half::2]) for half in (1, 0)]
+        return [
+            with_heads(own, [*source, others[index % 2]], self.target_tokens[index][JUDGING])
+            for index, own in enumerate(found)
+        ]
