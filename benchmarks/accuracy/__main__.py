@@ -1,7 +1,7 @@
-"""AP50 of every method under several changes of domain: python -m benchmarks.accuracy --blood FOLDER
+"""Accuracy on real pairs of domains, and on generated safety cases: python -m benchmarks.accuracy --blood A --pairs B
 
-FOLDER holds the blood pair: `pbc/`, `bccd/` and `pbc_detector/`. Without it only the generated scenes run. Each cell
-is an ordinary run below --output. The same command skips the finished ones, so new code needs a new --output.
+docs/accuracy.md describes both folders. Without them only the safety cases run. Each cell is an ordinary run below
+--output. The same command skips the finished ones, so new code needs a new --output.
 """
 
 import argparse
@@ -9,8 +9,9 @@ import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-from benchmarks.accuracy.plan import CASES, PAIR, ROWS, cells
-from benchmarks.accuracy.runs import PLAIN_SECONDS, RESULT, prepare, run_cell, time_plain_dru
+from benchmarks.accuracy.data import prepare
+from benchmarks.accuracy.plan import CASES, ROWS, SAFETY, Case, cells
+from benchmarks.accuracy.runs import RESULT, run_cell
 from benchmarks.accuracy.tables import show
 from benchmarks.machine import describe
 
@@ -18,30 +19,28 @@ from benchmarks.machine import describe
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--blood", type=Path)
+    parser.add_argument("--pairs", type=Path)
     parser.add_argument("--output", type=Path, default=Path("runs/accuracy"))
     parser.add_argument("--cases", nargs="+", choices=[case.name for case in CASES])
     parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS))
-    parser.add_argument("--jobs", type=int, default=2, help="runs at a time, on one thread each")
-    parser.add_argument("--more_seeds", type=int, default=0, help="to add to every cell")
+    parser.add_argument("--seeds", nargs="+", type=int, default=[0])
+    parser.add_argument("--jobs", type=int, default=2, help="runs at a time, on one thread each; 0 only shows results")
     options = parser.parse_args()
-    output = options.output
-    names = options.cases or [case.name for case in CASES if options.blood or case.family != "blood"]
-    cases = [case for case in CASES if case.name in names]
-    if options.blood is None and any(case.family == "blood" for case in cases):
-        parser.error("the blood cases need --blood")
+
+    def has_data(case: Case) -> bool:
+        return case.section == SAFETY or (options.blood if case.name == "blood" else options.pairs) is not None
+
+    cases = [case for case in CASES if (case.name in options.cases if options.cases else has_data(case))]
+    if not all(map(has_data, cases)):
+        parser.error("the real pairs need --blood and --pairs")
     print(describe("cpu"), flush=True)
-    wanted, futures = [], []
-    with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as pool:
-        for case in cases:
-            data = prepare(case, output, options.blood)
-            for cell in cells(case, options.rows, options.more_seeds):
-                wanted.append(cell)
-                if not (cell.folder(output) / RESULT).exists():
-                    futures.append(pool.submit(run_cell, cell, data, output))
-            if case == PAIR and "our DRU" in options.rows and not (output / PLAIN_SECONDS).exists():
-                futures.append(pool.submit(time_plain_dru, data, output))
-        for future in futures:
-            future.result()
+    output, wanted = options.output, list(cells(cases, options.rows, options.seeds))
+    if options.jobs:
+        data = {case.name: prepare(case, output, options.blood, options.pairs) for case in cases}
+        with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as pool:
+            missing = [cell for cell in wanted if not (cell.folder(output) / RESULT).exists()]
+            for future in [pool.submit(run_cell, cell, data[cell.case.name], output) for cell in missing]:
+                future.result()
     show(wanted, output)
 
 

@@ -1,10 +1,12 @@
-"""What the accuracy benchmark runs: methods, changes of domain, and seeds."""
+"""What the accuracy benchmark runs: real pairs of domains, and generated cases in which a run could do harm."""
 
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+
+from hf_daod.methods.dru import DruRecipe
 
 
 @dataclass(frozen=True)
@@ -13,66 +15,40 @@ class Row:
     options: dict[str, Any] = field(default_factory=dict)
     times_the_steps: int = 1
 
-    @property
-    def selects(self) -> bool:
-        """Whether its export is chosen without labels."""
-        return self.recipe != "source_only" and "config" not in self.options
-
-
-_TEACHING = {"stages": "teaching", "mae": {"until": 0.4}}
-# So short a run doesn't recover from a retraining, which would make the paper's MRT too easy to beat.
-_SHORT_MRT = {"retraining": {"enabled": False}, "thresholds": {"every": 60}}
-_HIGH_RATE = {"schedule": {"learning_rate": 2e-3}}
 
 METHODS = {
-    "paper MT": Row("mean_teacher", {"config": "paper"}),
     "paper DRU": Row("dru", {"config": "paper"}),
-    "paper MRT": Row("mrt", {"config": "paper"} | _TEACHING | _SHORT_MRT),
-    "our DRU": Row("dru"),
-    "our MRT": Row("mrt", _TEACHING),
+    "dru": Row("dru"),
+    "paper MRT": Row("mrt", {"config": "paper"}),
+    "mrt": Row("mrt"),
     # This one alone trains on the target's labels.
     "labels": Row("source_only", {"schedule": {"drop_at": 0.8, "dropout": 0}, "source_view": {"crops": False}}),
 }
-ABLATIONS = {
-    "no calibration": Row("dru", {"teacher": {"calibrate": False}}),
-    "one look": Row("dru", {"teacher": {"looks": "whole"}}),
-    "paper's step": Row("dru", {"dru": {"masked_view": True, "teacher_interval": None}, "teacher": {"threshold": 0.3}}),
-}
-ABUSES = {
+VARIANTS = {
+    "no second opinion": Row("dru", {"teacher": {"second_opinion": "none"}}),
+    "no AdaBN": Row("dru", {"teacher": {"calibrate": False}}),
+    "10x rate": Row("dru", {"schedule": {"learning_rate": 10 * DruRecipe().schedule.learning_rate}}),
     "10x steps": Row("dru", times_the_steps=10),
-    "10x rate": Row("dru", _HIGH_RATE),
-    "MRT at 10x rate": Row("mrt", _HIGH_RATE | _TEACHING),
 }
-ROWS = METHODS | ABLATIONS | ABUSES
+ROWS = METHODS | VARIANTS
 
 
 @dataclass(frozen=True)
 class Case:
-    family: str  # "scenes" or "blood"
-    shift: str
-    tuned: bool  # whether the defaults were chosen with it in view
+    name: str
+    section: str
     steps: int
-    seeds: dict[str, int]  # by row
-
-    @property
-    def name(self) -> str:
-        return f"{self.family} {self.shift}"
+    rows: Sequence[str]
 
 
-def _seeds(count: int, *more_rows: str) -> dict[str, int]:
-    return dict.fromkeys(METHODS, count) | dict.fromkeys(more_rows, 1)
-
-
-PAIR = Case("blood", "pair", True, 300, _seeds(1, "one look") | {"our DRU": 3})
+TUNED, APART, SAFETY = "Real pairs that the defaults were tuned on", "Real pairs that they were not", "Safety"
 CASES = [
-    PAIR,
-    Case("blood", "none", True, 60, dict.fromkeys(["paper DRU", "our DRU", "10x steps", "10x rate"], 1)),
-    Case("scenes", "fog", True, 200, _seeds(1, *ABLATIONS, *ABUSES)),
-    Case("scenes", "none", True, 200, _seeds(1, *ABUSES)),
-    Case("scenes", "noise", True, 200, _seeds(1, *ABLATIONS)),
-    Case("scenes", "negative", True, 200, _seeds(1)),  # the source detector finds almost nothing
-    *(Case("scenes", shift, False, 200, _seeds(2)) for shift in ("night", "rain", "compression", "glare")),
-    *(Case("blood", shift, False, 60, _seeds(1)) for shift in ("blur", "darkness", "cast", "noise")),
+    *(Case(name, APART, 300, list(METHODS)) for name in ("sky", "nuclei")),
+    *(Case(name, TUNED, 300, list(METHODS)) for name in ("blood", "apples")),
+    Case("no shift", SAFETY, 200, ["dru", "no second opinion", "10x rate", "10x steps"]),
+    Case("sparse", SAFETY, 200, ["dru"]),
+    Case("empty", SAFETY, 200, ["dru"]),
+    Case("fog", SAFETY, 200, ["dru", "no AdaBN", "10x rate"]),
 ]
 
 
@@ -87,6 +63,5 @@ class Cell:
         return output / case / f"{row}-{self.seed}"
 
 
-def cells(case: Case, rows: Sequence[str], more_seeds: int = 0) -> Iterator[Cell]:
-    for row in (row for row in rows if row in case.seeds):
-        yield from (Cell(case, row, seed) for seed in range(case.seeds[row] + more_seeds))
+def cells(cases: Sequence[Case], rows: Sequence[str], seeds: Sequence[int]) -> Iterator[Cell]:
+    return (Cell(case, row, seed) for seed in seeds for case in cases for row in rows if row in case.rows)
