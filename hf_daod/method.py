@@ -1,5 +1,6 @@
 """The seam between the trainer and a method: `Method`, and the `Step` that it is handed."""
 
+import heapq
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
@@ -12,6 +13,8 @@ from hf_daod.batches.views import View
 from hf_daod.core.structures import Batch
 from hf_daod.label_free.survey import Survey, SurveyOptions
 from hf_daod.models.detector import Detector
+
+MOST_LOGGED_CLASSES = 20  # in a step, since trackers write each value by itself
 
 
 class Step:
@@ -52,6 +55,13 @@ class Step:
     def vector(self, name: str) -> Tensor:
         """float64, on the host."""
         return self._sums[name]
+
+    def log_by_class(self, group: str, classes: Sequence[str], values: Sequence[float]) -> None:
+        """Of many classes, only the highest values, and no zeros."""
+        pairs = list(zip(classes, values, strict=True))
+        if len(pairs) > MOST_LOGGED_CLASSES:
+            pairs = heapq.nlargest(MOST_LOGGED_CLASSES, (pair for pair in pairs if pair[1]), key=lambda pair: pair[1])
+        self.logs |= {f"{group}/{name}": value for name, value in pairs}
 
     def ends_period(self, period: int | None) -> bool:
         return bool(period and (self.index + 1) % period == 0)

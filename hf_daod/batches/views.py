@@ -1,9 +1,10 @@
 """One image's geometric augmentation, and the draws for the rest. Every choice comes from the sample's own seed."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
+from PIL.Image import Resampling
 from torch import Tensor
 from torchvision.transforms.v2 import functional as TF
 
@@ -56,13 +57,20 @@ def read_pixels(record: Record) -> Tensor:
 
 
 def resize(pixels: Tensor, preprocessing: Preprocessing) -> Tensor:
-    return TF.resize(pixels, list(preprocessing.resized(_size(pixels))), antialias=True)
+    height, width = preprocessing.resized(_size(pixels))
+    if preprocessing.resample in (Resampling.BILINEAR, Resampling.BICUBIC):
+        return TF.resize(pixels, [height, width], preprocessing.resample.value, antialias=True)
+    # torchvision lacks some of the other filters.
+    return TF.pil_to_tensor(TF.to_pil_image(pixels).resize((width, height), preprocessing.resample))
 
 
-def _crop(pixels: Tensor, corners: Tensor, scale: float, rng: np.random.Generator) -> tuple[Tensor, Tensor]:
+def _crop(
+    pixels: Tensor, corners: Tensor, scale: float, preprocessing: Preprocessing, rng: np.random.Generator
+) -> tuple[Tensor, Tensor]:
     """`corners` are relative to the image before, and to the crop after."""
     side = max(1, round(rng.choice(_PAPER_SIDES_BEFORE_CROP) * scale))
-    pixels = resize(pixels, Preprocessing(size_rule(side, 20 * side)))  # the limit only stops slivers from exploding
+    # The limit on the long side only stops slivers from exploding.
+    pixels = resize(pixels, replace(preprocessing, size=size_rule(side, 20 * side)))
     low, high = (max(1, round(limit * scale)) for limit in _PAPER_CROP)
     full = np.array(_size(pixels))
     height, width = rng.integers(np.minimum(low, full), np.minimum(high, full), endpoint=True)
@@ -87,9 +95,9 @@ def make_sample(record: Record, view: View, preprocessing: Preprocessing, seed: 
     if view.largest_side is not None:
         scale = view.largest_side / _PAPER_SIDES[-1]
         if rng.random() < 0.5:
-            pixels, corners = _crop(pixels, corners, scale, rng)
+            pixels, corners = _crop(pixels, corners, scale, preprocessing, rng)
         side = max(1, round(rng.choice(_PAPER_SIDES) * scale))
-        preprocessing = Preprocessing(size_rule(side, max(side, preprocessing.long_side)))
+        preprocessing = replace(preprocessing, size=size_rule(side, max(side, preprocessing.long_side)))
     pixels, objects = (
         resize(pixels, preprocessing),
         Detections(corners.numpy(), objects.labels, objects.scores.astype(np.float32)),

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import xxhash
 from safetensors import SafetensorError
 
 from hf_daod.core.errors import UserError
@@ -36,6 +37,10 @@ def remove_drafts(folder: Path) -> None:
         shutil.rmtree(scratch, ignore_errors=True)
 
 
+def remove_draft_of(path: Path) -> None:
+    shutil.rmtree(path.with_name(_scratch_name(path.name)), ignore_errors=True)
+
+
 def _remove(path: Path) -> None:
     if path.is_dir():
         shutil.rmtree(path)
@@ -44,29 +49,63 @@ def _remove(path: Path) -> None:
 
 
 @contextmanager
-def atomic(path: Path) -> Iterator[Path]:
-    """Yield a place at which to write a file or a folder; it becomes `path` once it is whole and on the disk."""
-    scratch = path.with_name(_scratch_name(path.name))
+def explaining_writes(path: Path) -> Iterator[None]:
     try:
-        _remove(scratch)
-        scratch.mkdir(parents=True)  # a folder, so that a library's own temporary files go with it
-        draft = scratch / "new"
-        yield draft
-        for file in filter(Path.is_file, scratch.rglob("*")):
-            with suppress(OSError):  # safetensors' files are private whatever the umask, which the folder has obeyed
-                file.chmod(scratch.stat().st_mode & 0o666)
-            _flush(file)
-        if path.is_dir():  # a folder can't be renamed over another
-            path.rename(scratch / "old")
-        draft.replace(path)
-        _flush_names(path.parent)
+        yield
     except (OSError, SafetensorError) as error:
         raise UserError(
             f"Could not write {path}: {error}. Nothing that was saved before is lost. "
             "Free some space or fix the folder's permissions, then run the same command again."
         ) from error
+
+
+@contextmanager
+def scratch_folder(beside: Path, named: Path | None = None) -> Iterator[Path]:
+    """An empty folder that is removed afterwards. A failure to write is told of `named`, by default of `beside`."""
+    scratch = beside.with_name(_scratch_name(beside.name))
+    try:
+        with explaining_writes(named or beside):
+            _remove(scratch)
+            scratch.mkdir(parents=True)
+            yield scratch
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _settle(file: Path) -> None:
+    with suppress(OSError):  # safetensors' files are private whatever the umask, which the folder has obeyed
+        file.chmod(file.parent.stat().st_mode & 0o666)
+    _flush(file)
+
+
+def move_flushed(file: Path, place: Path) -> None:
+    """Move a whole file within its file system, over any that is there."""
+    _settle(file)
+    place.parent.mkdir(parents=True, exist_ok=True)
+    file.replace(place)
+    _flush_names(place.parent)
+
+
+@contextmanager
+def atomic(path: Path) -> Iterator[Path]:
+    """Yield a place at which to write a file or a folder; it becomes `path` once it is whole and on the disk."""
+    with scratch_folder(path) as scratch:  # a folder, so that a library's own temporary files go with it
+        draft = scratch / "new"
+        yield draft
+        for file in filter(Path.is_file, scratch.rglob("*")):
+            _settle(file)
+        if path.is_dir():  # a folder can't be renamed over another
+            path.rename(scratch / "old")
+        draft.replace(path)
+        _flush_names(path.parent)
+
+
+def file_digest(path: Path) -> str:
+    digest = xxhash.xxh3_128()
+    with path.open("rb") as file:
+        for block in iter(lambda: file.read(2**20), b""):
+            digest.update(block)
+    return digest.hexdigest()
 
 
 def write_text(path: Path, text: str) -> None:

@@ -89,10 +89,15 @@ class Dataset(ABC):
     classes: tuple[str, ...]  # empty without labels
     category_ids: tuple[int | str, ...]  # the file's own id of each class, or else its position from 1
     size: int | None  # images; None for a stream of unknown length
+    revision: str | None = None  # a stream's commit, or a checksum of its files' names and sizes
     splits: Mapping[str, int | None] = MappingProxyType({})  # images of each split that was read, where it has splits
     problems: Mapping[str, int] = MappingProxyType({})  # how often each flaw was met; a stream counts as it is read
     # The first files that a problem concerns, by their path inside the data. They may be private, unlike the counts.
     problem_files: Mapping[str, Sequence[str]] = MappingProxyType({})
+
+    def image_folders(self) -> list[Path]:
+        """The local folders in which its images lie."""
+        return []
 
     def missing_images(self) -> list[Path]:
         """The image files that the data lists and that don't exist. A stream can't tell beforehand."""

@@ -43,13 +43,26 @@ class RunFolder:
     def checkpoints(self) -> Path:
         return self.path / "checkpoints"
 
+    @property
+    def ledger(self) -> Path:
+        return self.path / ".written"
+
+    @property
+    def logs(self) -> Path:
+        return self.path / "logs"
+
+    @property
+    def stages(self) -> Path:
+        return self.path / "stages"
+
     def survey(self, stage: str) -> Path:
-        return self.path / "stages" / f"{stage}-survey.safetensors"
+        return self.stages / f"{stage}-survey.safetensors"
 
     def stage(self, name: str) -> Path:
         """The stock folder that a stage leaves. The last stage's is `model`."""
-        return self.path / "stages" / name
+        return self.stages / name
 
     def results(self) -> list[Path]:
         """What a new run would overwrite."""
-        return [self.model, self.summary, self.report, self.picture, self.config, self.metrics, self.checkpoints]
+        files = [self.summary, self.report, self.picture, self.config, self.metrics]
+        return [self.model, *files, self.checkpoints, self.logs, self.stages]

@@ -99,6 +99,9 @@ class FileDataset(IndexedDataset):
         folder = os.path.join(self._folder, "")
         return [folder + os.fsdecode(name) for name in self._names[self._sizes[:, 0] == 0].tolist()]
 
+    def image_folders(self) -> list[Path]:
+        return [self._folder / os.fsdecode(name) for name in {os.path.dirname(name) for name in self._names.tolist()}]
+
     def missing_images(self) -> list[Path]:
         folder = os.fsencode(self._folder) + b"/"
         return [self._folder / os.fsdecode(name) for name in self._names.tolist() if not os.path.isfile(folder + name)]

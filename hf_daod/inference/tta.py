@@ -23,6 +23,11 @@ class Augmentation:
     mirrored: bool = False
 
 
+def allowed_views(views: Sequence[Augmentation], mirror: bool) -> tuple[Augmentation, ...]:
+    """Without `mirror`, the same scales unmirrored, each once."""
+    return tuple(dict.fromkeys(Augmentation(view.scale, view.mirrored and mirror) for view in views))
+
+
 def overlaps(first: Detections, second: Detections) -> np.ndarray:
     """(first, second) IoU. A box of no area overlaps nothing."""
     return ops.box_iou(torch.from_numpy(first.boxes), torch.from_numpy(second.boxes)).nan_to_num().numpy()

@@ -12,7 +12,7 @@ from scipy.optimize import linear_sum_assignment
 
 from hf_daod.inference.tta import FAINT, SAME_OBJECT, Augmentation, overlaps
 from hf_daod.label_free.calibration_set import CalibrationSet
-from hf_daod.label_free.constants import ADABN_CONSISTENCY, ADABN_GAIN, ADABN_IMAGES, SILENCE
+from hf_daod.label_free.constants import ADABN_CONSISTENCY, ADABN_GAIN, ADABN_IMAGES, SILENCE, UNMIRRORED_VIEW
 from hf_daod.models.detector import Detector
 
 logger = logging.getLogger(__name__)
@@ -25,10 +25,10 @@ class Consistency(NamedTuple):
     class_mean: float  # low where the detector gives everything one class, but also where the target lacks classes
 
 
-def flip_consistency(detector: Detector, images: CalibrationSet) -> Consistency:
-    classes = len(detector.classes)
+def flip_consistency(detector: Detector, images: CalibrationSet, mirror: bool = True) -> Consistency:
+    classes, view = len(detector.classes), Augmentation(mirrored=True) if mirror else UNMIRRORED_VIEW
     shared, whole = np.zeros(classes), np.full(classes, SILENCE * len(images.pixels) / classes)
-    for pair in zip(images.detect(detector), images.detect(detector, Augmentation(mirrored=True)), strict=True):
+    for pair in zip(images.detect(detector), images.detect(detector, view), strict=True):
         first, second = (found.above(FAINT) for found in pair)
         iou = overlaps(first, second) * (first.labels[:, None] == second.labels)
         weights = (iou > SAME_OBJECT) * iou * first.scores[:, None] * second.scores
@@ -39,16 +39,17 @@ def flip_consistency(detector: Detector, images: CalibrationSet) -> Consistency:
     return Consistency(shared.sum() / whole.sum(), (shared / whole).mean())
 
 
-def choose_norms(detector: Detector, images: CalibrationSet) -> tuple[str, Detector]:
+def choose_norms(detector: Detector, images: CalibrationSet, mirror: bool = True) -> tuple[str, Detector]:
     """The detector itself as "source", or a copy with the target's statistics in its "stem" or whole "backbone"."""
     images = replace(images, pixels=images.pixels[:ADABN_IMAGES])
     crops = images.crops(detector.device)
     candidates = {"source": detector}
     candidates |= {part: detector.with_norms_of(crops, part == "stem") for part in ("stem", "backbone")}
-    values = {name: flip_consistency(candidate, images) for name, candidate in candidates.items()}
+    values = {name: flip_consistency(candidate, images, mirror) for name, candidate in candidates.items()}
     best = max(values, key=lambda name: sum(values[name]))
     gain = np.subtract(values[best], values["source"]).max()
     norms = best if gain >= ADABN_GAIN and values[best].pooled >= ADABN_CONSISTENCY else "source"
     measured = ", ".join(f"{name} {pooled:.2f} (by class {mean:.2f})" for name, (pooled, mean) in values.items())
-    logger.info("Flip consistency by batch-norm statistics: %s. Taking %s.", measured, norms)
+    kind = "Flip" if mirror else "Scale"
+    logger.info("%s consistency by batch-norm statistics: %s. Taking %s.", kind, measured, norms)
     return norms, candidates[norms]

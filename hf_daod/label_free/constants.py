@@ -9,6 +9,7 @@ MOST_CALIBRATION_IMAGES, TRAINING_IMAGES_PER_CALIBRATION_IMAGE = 128, 8
 # empty images they make the detector repeat its false alarms, and it rises too, but only to about 0.3.
 ADABN_GAIN, ADABN_CONSISTENCY = 0.05, 0.5
 ADABN_IMAGES = 64  # of the calibration set, so that one pass over their crops fits any device
+UNMIRRORED_VIEW = Augmentation(0.92)  # stands in for the mirror image where a mirror changes classes
 SILENCE = 0.15  # squared score an image, added to the total so that finding nothing is not consistent
 
 # Test-time augmentation. Each view shifts objects against the backbone's stride, so its errors are partly its own.

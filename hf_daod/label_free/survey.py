@@ -14,7 +14,7 @@ from torch import Tensor
 from hf_daod.core.errors import UserError, require
 from hf_daod.core.files import atomic
 from hf_daod.core.records import CONFIDENT, Detections
-from hf_daod.inference.tta import Augmentation
+from hf_daod.inference.tta import Augmentation, allowed_views
 from hf_daod.label_free.calibration_set import CalibrationSet
 from hf_daod.label_free.constants import TEACHING_VIEWS
 from hf_daod.label_free.ensemble import Ensemble
@@ -48,9 +48,8 @@ class SurveyOptions:
         """For scores of another kind than those that thresholds were found for, such as another model's."""
         return CONFIDENT if self.threshold is None else self.threshold
 
-    @property
-    def views(self) -> tuple[Augmentation, ...]:
-        return TEACHING_VIEWS if self.tta else (Augmentation(),)
+    def views(self, mirror: bool) -> tuple[Augmentation, ...]:
+        return allowed_views(TEACHING_VIEWS, mirror) if self.tta else (Augmentation(),)
 
 
 @dataclass(frozen=True)
@@ -84,7 +83,9 @@ class Survey:
             save_file(tensors, draft, {"facts": json.dumps(facts)})
 
     @classmethod
-    def load(cls, path: Path, options: SurveyOptions, source: Detector, preprocessing: Preprocessing) -> "Survey":
+    def load(
+        cls, path: Path, options: SurveyOptions, source: Detector, preprocessing: Preprocessing, mirror: bool = True
+    ) -> "Survey":
         """`source` becomes the ensemble's."""
         parts: defaultdict[str, dict[str, Tensor]] = defaultdict(dict)
         try:
@@ -108,10 +109,11 @@ class Survey:
         reference, plain = (
             [Detections.from_rows(t.numpy()) for t in in_order(part)] for part in ("reference", "plain")
         )
+        views = options.views(mirror)
         return cls(
             facts["chosen"],
             np.array(facts["thresholds"], np.float32),
-            Ensemble(source, preprocessing, options.views, options.second_opinion, heads, tuple(facts["grid"]), known),
+            Ensemble(source, preprocessing, views, options.second_opinion, heads, tuple(facts["grid"]), known),
             CalibrationSet(in_order("pixels"), preprocessing),
             reference,
             plain,

@@ -11,6 +11,7 @@ from torch import Tensor
 from hf_daod.batches.views import Sample
 from hf_daod.core.errors import UserError
 from hf_daod.core.records import Dataset, Detections
+from hf_daod.inference.tta import allowed_views
 from hf_daod.label_free import constants
 from hf_daod.label_free.adabn import choose_norms
 from hf_daod.label_free.calibration_set import CalibrationSet, draw_samples
@@ -59,6 +60,7 @@ def take_survey(
     datasets: Mapping[str, Dataset],
     training_images: int,
     seed: int,
+    mirror: bool = True,
 ) -> Survey:
     """`datasets` has the target, and may have the source. It looks at no more images than training will."""
     torch.manual_seed(seed)
@@ -75,9 +77,10 @@ def take_survey(
     most = len(first) if backbone is None else min(most, images_that_fit(backbone, grid))
     first = first[:most]
     calibration, classes = CalibrationSet([sample.pixels for sample in first], preprocessing), len(source.classes)
-    norms, detector = choose_norms(source, calibration) if options.calibrate else ("source", source)
-    ensemble = Ensemble(detector, preprocessing, options.views, options.second_opinion, grid=grid)
-    reference = replace(ensemble, views=constants.JUDGING_VIEWS).detect_augmented(calibration.pixels)
+    norms, detector = choose_norms(source, calibration, mirror) if options.calibrate else ("source", source)
+    ensemble = Ensemble(detector, preprocessing, options.views(mirror), options.second_opinion, grid=grid)
+    judging_views = allowed_views(constants.JUDGING_VIEWS, mirror)
+    reference = replace(ensemble, views=judging_views).detect_augmented(calibration.pixels)
 
     keys, found, tokens = list[str](), list[Detections](), list[Tensor]()
     if backbone is not None:

@@ -170,8 +170,8 @@ class MeanTeacher(Method):
 
     def log_labels(self, step: Step) -> None:
         step.logs["pseudo_labels/per_image"] = step.vector("teacher_classes").sum().item() / step.images
-        for name, count in zip(self.student.classes, step.vector("teacher_classes").tolist(), strict=True):
-            step.logs[f"pseudo_labels_by_class/{name}"] = count / step.images
+        per_image = (step.vector("teacher_classes") / step.images).tolist()
+        step.log_by_class("pseudo_labels_by_class", self.student.classes, per_image)
 
     def update_teacher(self) -> None:
         average_weights(self.teacher, self.student, self.trained, self.alpha)

@@ -170,9 +170,9 @@ class Detector(nn.Module):
 
     def layer_runner(self, layer: Callable[..., Any]) -> Callable[..., Any]:
         """A layer function, compiled or recomputed in the backward pass if that was asked for."""
+        live_norms = self.from_scratch and layer is backbone.residual_block  # recomputing would count a batch twice
         layer = _compiled(layer) if self.execution.compile else layer
-        # Recomputing would count a batch twice in live batch norm.
-        if self.execution.activation_checkpointing and torch.is_grad_enabled() and not self.from_scratch:
+        if self.execution.activation_checkpointing and torch.is_grad_enabled() and not live_norms:
             return partial(checkpoint, layer, use_reentrant=False)
         return layer
 

@@ -47,7 +47,7 @@ def write_onnx(stock: Any, preprocessing: Preprocessing, size: Size, path: Path)
             "height": size[0],
             "width": size[1],
             "channels": "RGB",
-            "resample": "bilinear with antialiasing",
+            "resample": f"{preprocessing.resample.name.lower()} with antialiasing",
             "rescale_factor": 1 / 255,
             "image_mean": preprocessing.mean,
             "image_std": preprocessing.deviation,

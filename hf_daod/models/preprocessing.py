@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from PIL.Image import Resampling
 from transformers.image_transforms import get_size_with_aspect_ratio
 
 from hf_daod.core.structures import Size
@@ -23,6 +24,7 @@ class Preprocessing:
     )  # a processor's `size`, in any of its three forms
     mean: tuple[float, ...] = (0.485, 0.456, 0.406)  # of pixels from 0 to 1
     deviation: tuple[float, ...] = (0.229, 0.224, 0.225)
+    resample: Resampling = Resampling.BILINEAR
 
     @property
     def short_side(self) -> int:

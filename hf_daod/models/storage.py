@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from huggingface_hub.errors import HFValidationError
 from huggingface_hub.utils import httpx
+from PIL.Image import Resampling
 from safetensors import SafetensorError
 from transformers import DeformableDetrConfig, DeformableDetrForObjectDetection, DeformableDetrImageProcessor
 from transformers.utils import cached_file
@@ -18,7 +19,7 @@ from hf_daod.models.preprocessing import Preprocessing
 from hf_daod_kernels import Backend
 
 
-def _load_preprocessing(location: str) -> Preprocessing:
+def load_preprocessing(location: str) -> Preprocessing:
     if not any(
         cached_file(location, name, _raise_exceptions_for_missing_entries=False)
         for name in ("preprocessor_config.json", "processor_config.json")
@@ -32,7 +33,8 @@ def _load_preprocessing(location: str) -> Preprocessing:
         (processor.image_mean, processor.image_std) if processor.do_normalize else ((0.0,) * 3, (1.0,) * 3)
     )
     unit = 255 * (processor.rescale_factor if processor.do_rescale else 1)  # what a white pixel is scaled to
-    return Preprocessing(size, tuple(m / unit for m in mean), tuple(d / unit for d in deviation))
+    resample = Resampling.BILINEAR if processor.resample is None else Resampling(processor.resample)
+    return Preprocessing(size, tuple(m / unit for m in mean), tuple(d / unit for d in deviation), resample)
 
 
 def _load_config(location: str) -> Any:
@@ -54,11 +56,15 @@ def _load_config(location: str) -> Any:
     return DeformableDetrConfig.from_dict(settings)
 
 
+def model_folder(location: str | Path) -> str:
+    """A run's output folder stands for its model."""
+    location = os.path.expanduser(location)
+    return str(Path(location, "model")) if Path(location, "model", "config.json").is_file() else location
+
+
 def load_model(location: str | Path) -> tuple[Any, Preprocessing]:
     """The stock model in a folder or on the Hub, in float32, and its processor's settings."""
-    location = os.path.expanduser(location)
-    if Path(location, "model", "config.json").is_file():  # a run's output folder
-        location = str(Path(location, "model"))
+    location = model_folder(location)
     if not Path(location, "config.json").is_file() and (
         Path(location).exists() or location.count("/") != 1 or location.startswith((".", "/", "~"))
     ):
@@ -71,7 +77,7 @@ def load_model(location: str | Path) -> tuple[Any, Preprocessing]:
         stock, report = DeformableDetrForObjectDetection.from_pretrained(
             location, config=config, dtype=torch.float32, use_kernels=False, output_loading_info=True
         )
-        preprocessing = _load_preprocessing(location)
+        preprocessing = load_preprocessing(location)
     except (OSError, ValueError, RuntimeError, SafetensorError, HFValidationError, httpx.HTTPError) as error:
         raise UserError(
             f"Could not load --model {location}: {error}\n"
@@ -90,7 +96,10 @@ def save_model(stock: Any, preprocessing: Preprocessing, folder: Path) -> None:
     stock.config.backbone_config.name_or_path = ""
     stock.save_pretrained(folder)
     DeformableDetrImageProcessor(
-        size=dict(preprocessing.size), image_mean=list(preprocessing.mean), image_std=list(preprocessing.deviation)
+        size=dict(preprocessing.size),
+        image_mean=list(preprocessing.mean),
+        image_std=list(preprocessing.deviation),
+        resample=preprocessing.resample,
     ).save_pretrained(folder)
 
 

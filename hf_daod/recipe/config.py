@@ -15,6 +15,8 @@ from hf_daod.recipe.start import DetectorOptions
 from hf_daod.training.optimization import OptimizerConfig, Schedule
 from hf_daod.training.trainer import TrainerConfig
 
+LOCATIONS = ("model", "source", "target", "val", "pseudo_labels")  # the options that name inputs
+
 
 @dataclass(frozen=True)
 class Scale:
@@ -61,6 +63,8 @@ class Recipe(ExecutionOptions, TrainerConfig, InputOptions, DetectorOptions):
     """Images of each domain in one optimiser step, over all processes."""
     select: Literal["auto", "last"] = "auto"
     """Stop and choose the export by a score that needs no labels, or run to the end and take the last."""
+    mirror: bool | Literal["auto"] = "auto"
+    """Mirror images at random. By default unless the classes' names or the detector show that this changes a class."""
     schedule: Schedule = Schedule()
     optimizer: OptimizerConfig = OptimizerConfig()
 
@@ -77,6 +81,14 @@ class Recipe(ExecutionOptions, TrainerConfig, InputOptions, DetectorOptions):
             require(getattr(self, name) is None or getattr(self, name) > 0, name, "positive")
         if self.steps is not None and self.epochs is not None:
             raise UserError("Give --steps or --epochs, not both.")
+        for name in ("output", *LOCATIONS):
+            require(getattr(self, name) != "", name, "a path, not empty")
+        for flag, schedule in self.schedules().items():
+            schedule.check(flag)
+
+    def schedules(self) -> dict[str, Schedule]:
+        """By flag."""
+        return {name: value for name, value in vars(self).items() if isinstance(value, Schedule)}
 
     @property
     def trains_classes(self) -> bool:

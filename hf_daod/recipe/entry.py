@@ -11,15 +11,18 @@ from hf_daod.core.terminal import as_command, show_log
 from hf_daod.recipe.catalog import load_recipe
 from hf_daod.recipe.config import Recipe
 from hf_daod.recipe.demo.running import run_demo
-from hf_daod.recipe.parsing import option_flags, parse
+from hf_daod.recipe.idle_options import warn_of_idle_options
+from hf_daod.recipe.parsing import option_flags, parse, parse_presets
 from hf_daod.recipe.run import run
 
 
 def _start(recipe: str | type[Recipe], argv: Sequence[str]) -> dict[str, Any]:
     recipe = load_recipe(recipe) if isinstance(recipe, str) else recipe
     config = parse(recipe, argv)
-    names_data = any(value is not None for value in (config.model, config.source, config.target, config.val))
-    return run(config) if names_data else run_demo(config, argv)
+    if all(value is None for value in (config.model, config.source, config.target, config.val)):
+        return run_demo(config, argv)
+    warn_of_idle_options(config, parse_presets(recipe, argv))
+    return run(config)
 
 
 def main(recipe: str | type[Recipe], argv: Sequence[str] | None = None) -> None:

@@ -3,6 +3,7 @@
 import itertools
 import logging
 import re
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, fields
 
@@ -10,6 +11,8 @@ from hf_daod.core.errors import UserError, require
 from hf_daod.core.records import Dataset
 from hf_daod.core.structures import Size
 from hf_daod.data.classes import MatchedDataset, distinct_names, mapped_names, match_classes
+from hf_daod.data.cleaning import describe_problem
+from hf_daod.data.duplicates import shared_images
 from hf_daod.data.external_labels import ExternallyLabelled
 from hf_daod.data.images import UnreadableImage, image_size
 from hf_daod.data.opening import check_images, open_dataset
@@ -20,6 +23,7 @@ from hf_daod.models.preprocessing import Preprocessing
 logger = logging.getLogger(__name__)
 
 _IMAGES_FOR_USUAL_SIZE = 9
+_SHARED_IMAGES_LOGGED = 3
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,6 +86,17 @@ def source_classes(inputs: InputOptions, source: Dataset) -> tuple[str, ...]:
     classes = tuple(inputs.classes or mapped_names(source, inputs.class_map))
     require(distinct_names(classes) == classes, "classes", "without repeats")
     return classes
+
+
+def leaked_images(datasets: Mapping[str, Dataset]) -> list[str]:
+    """Tell and give the names of the images of --val that --source has too."""
+    if "val" not in datasets or "source" not in datasets:
+        return []
+    names = [name for name, _ in shared_images(datasets["val"], datasets["source"])]
+    if names:
+        told = describe_problem("Images of --val that --source has too", len(names), names[:_SHARED_IMAGES_LOGGED])
+        logger.warning("%s. The run learns from their labels, so its scores will be too high.", told)
+    return names
 
 
 def usual_image_size(dataset: Dataset, preprocessing: Preprocessing) -> Size:

@@ -34,8 +34,14 @@ def migrated_settings(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def migrated_record(record: dict[str, Any]) -> dict[str, Any]:
-    if record["format_version"] > 1:
+    record = record if record["format_version"] > 1 else _from_format_1(record)
+    if "mirror" in record["requested"]:
         return record
+    always = {"mirror": True}  # before there was an option
+    return record | {name: record.get(name, {}) | always for name in ("requested", "kept_defaults")}
+
+
+def _from_format_1(record: dict[str, Any]) -> dict[str, Any]:
     requested = migrated_settings(record["requested"])
     if "teacher" in requested and (looks := record["requested"]["teacher"].get("looks")):
         logger.info("This run's --teacher.looks %s is now --teacher.tta %s.", looks, str(looks != "whole").lower())

@@ -10,11 +10,13 @@ import yaml
 
 from hf_daod.core.errors import UserError, suggestion
 from hf_daod.core.flags import explaining_flags, new_parser, with_switch_values
-from hf_daod.recipe.config import Recipe
+from hf_daod.recipe.config import LOCATIONS, Recipe
+from hf_daod.recipe.config_files import read_settings, without_blanks
 from hf_daod.recipe.migrations import migrated_settings
 
 BENCHMARKS = ("city2foggy", "city2bdd", "sim2city")
 PRESETS = ("paper", *BENCHMARKS)
+_LISTS = ("classes", "score_classes", "class_map")
 
 
 def preset_flags(preset: str, recipe: str) -> list[str]:
@@ -23,22 +25,28 @@ def preset_flags(preset: str, recipe: str) -> list[str]:
     return [f"--config={json.dumps(sections[name])}" for name in ("all", recipe) if sections.get(name)]
 
 
-def _config_flags(value: str, recipe: str) -> list[str]:
+def _inline_settings(text: str) -> dict[str, Any]:
+    try:
+        return json.loads(text)  # YAML would take JSON's 1e-05 for text
+    except ValueError:
+        try:
+            return yaml.safe_load(text)
+        except yaml.YAMLError as error:
+            raise UserError(f"--config {text} is not valid YAML: {error}") from error
+
+
+def _config_flags(value: str, recipe: type[Recipe]) -> list[str]:
     if value in PRESETS:
-        return preset_flags("paper", recipe) + (preset_flags(value, recipe) if value in BENCHMARKS else [])
+        return preset_flags("paper", recipe.name) + (preset_flags(value, recipe.name) if value in BENCHMARKS else [])
     if value.startswith("{"):
-        return [f"--config={value}"]
-    if not Path(value).is_file():
+        settings = _inline_settings(value)
+    elif Path(value).is_file():
+        settings = migrated_settings(read_settings(Path(value)))
+    else:
         raise UserError(
             f"--config {value} is neither a file nor one of {', '.join(PRESETS)}.{suggestion(value, PRESETS)}"
         )
-    try:
-        settings = yaml.safe_load(Path(value).read_bytes()) or {}
-    except yaml.YAMLError as error:
-        raise UserError(f"--config {value} is not valid YAML: {error}") from error
-    if not isinstance(settings, dict):
-        raise UserError(f"--config {value} must hold options by name, as in `batch_size: 4`.")
-    return [f"--config={json.dumps(migrated_settings(settings), default=str)}"]
+    return option_flags(without_blanks(settings, recipe))
 
 
 def option_flags(options: Mapping[str, Any]) -> list[str]:
@@ -46,19 +54,35 @@ def option_flags(options: Mapping[str, Any]) -> list[str]:
     return [f"--config={json.dumps(options, default=str)}"]
 
 
+def _configs_and_flags(argv: Sequence[str]) -> tuple[list[str], list[str]]:
+    configs, flags, remaining = [], [], iter(argv)
+    for word in remaining:
+        if word == "--config" or word.startswith("--config="):
+            configs.append(word.partition("=")[2] or next(remaining, ""))
+        else:
+            flags.append(word)
+    return configs, flags
+
+
+def _refuse_repeats(flags: Sequence[str]) -> None:
+    """Whoever repeats one of these means both values, and the parser would keep the last."""
+    names = [word.partition("=")[0] for word in flags]
+    for name in (*LOCATIONS, *_LISTS):
+        if names.count(f"--{name}") > 1:
+            remedy = "with all values, as in [a, b] or {a: b, c: d}" if name in _LISTS else "for a run takes only one"
+            raise UserError(f"--{name} is given more than once, and only the last would count. Give it once, {remedy}.")
+
+
 def parse(recipe: type[Recipe], argv: Sequence[str]) -> Recipe:
     parser = new_parser(recipe.name, recipe.__doc__)
     parser.add_argument("--config", action="config", help=f"A YAML file, or one of {', '.join(PRESETS)}. Repeatable.")
     parser.add_class_arguments(recipe, as_group=False)
+    configs, flags = _configs_and_flags(argv)
+    _refuse_repeats(flags)
     # Files come first wherever they stand, so that a preset never overrides a flag.
-    configs, flags, remaining = [], [], iter(argv)
-    for word in remaining:
-        if word == "--config" or word.startswith("--config="):
-            configs += _config_flags(word.partition("=")[2] or next(remaining, ""), recipe.name)
-        else:
-            flags.append(word)
+    from_files = [flag for config in configs for flag in _config_flags(config, recipe)]
     with explaining_flags(parser):
-        values = parser.parse_args(configs + with_switch_values(parser, flags))
+        values = parser.parse_args(from_files + with_switch_values(parser, flags))
     values.pop("config", None)
     try:
         return recipe(**vars(parser.instantiate(values)))
@@ -66,3 +90,9 @@ def parse(recipe: type[Recipe], argv: Sequence[str]) -> Recipe:
         if isinstance(error.__cause__, UserError):
             raise error.__cause__ from None
         raise
+
+
+def parse_presets(recipe: type[Recipe], argv: Sequence[str]) -> Recipe:
+    """The options that the command's presets give by themselves."""
+    presets = [f"--config={config}" for config in _configs_and_flags(argv)[0] if config in PRESETS]
+    return parse(recipe, presets) if presets else recipe()

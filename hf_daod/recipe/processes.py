@@ -1,5 +1,6 @@
 """The Accelerator, and checks that the launch and the options fit each other."""
 
+import logging
 import os
 from dataclasses import dataclass
 from datetime import timedelta
@@ -11,7 +12,10 @@ from accelerate import Accelerator, DistributedDataParallelKwargs, InitProcessGr
 from accelerate.tracking import LOGGER_TYPE_TO_CLASS, get_available_trackers
 
 from hf_daod.core.errors import UserError, require, suggestion
+from hf_daod.models.runtime import default_device
 from hf_daod_kernels import Backend
+
+logger = logging.getLogger(__name__)
 
 # Longer than a stream's back-off, and than the main process needs for a report.
 _PROCESS_TIMEOUT = timedelta(minutes=60)
@@ -24,7 +28,7 @@ class ExecutionOptions:
     activation_checkpointing: bool = False
     """Recompute activations in the backward pass, to save memory."""
     precision: Literal["auto", "float32", "bf16"] = "auto"
-    """By default bf16 on a GPU that has it. Weights, boxes and losses are always float32."""
+    """By default bf16 on a GPU that has it, or if the launcher says so. Weights, boxes and losses stay float32."""
     attention: Backend = "auto"
     """The attention backend. By default numba on CPU, triton on CUDA and torch elsewhere."""
     compile: bool = False
@@ -41,8 +45,33 @@ class ExecutionOptions:
         require(self.workers is None or self.workers >= 0, "workers", "0 or more")
 
 
+def _declines_accelerator() -> bool:
+    """Accelerate would take a Mac's MPS by itself. ACCELERATE_TORCH_DEVICE=mps still asks for it."""
+    present = torch.accelerator.current_accelerator(check_available=True) is not None
+    return present and default_device().type == "cpu" and "ACCELERATE_TORCH_DEVICE" not in os.environ
+
+
+def _launch_precision() -> str:
+    """`accelerate launch --mixed_precision`. It says "no" also when it was not told."""
+    return os.environ.get("ACCELERATE_MIXED_PRECISION", "no").lower()
+
+
+def check_launch_options(options: ExecutionOptions) -> None:
+    """What `accelerate launch` was told, by flag or by its config file, must not be lost."""
+    precision = _launch_precision()
+    if precision not in ("no", "bf16") and options.precision == "auto":
+        raise UserError(
+            f"accelerate launch --mixed_precision {precision} is not supported. Give --precision bf16 or float32."
+        )
+    if precision not in ("no", options.precision) and options.precision != "auto":
+        logger.warning("--precision %s overrides accelerate launch --mixed_precision %s.", options.precision, precision)
+    if (parts := os.environ.get("ACCELERATE_GRADIENT_ACCUMULATION_STEPS", "1")) not in ("1", str(options.accumulation)):
+        logger.warning("accelerate launch --gradient_accumulation_steps has no effect. Give --accumulation %s.", parts)
+
+
 def new_accelerator(trackers: list[str] | None = None, folder: Path | None = None) -> Any:
     return Accelerator(
+        cpu=_declines_accelerator(),
         mixed_precision="no",  # the learner sets autocast itself, since Accelerate's choice can't change in a process
         log_with=trackers or None,  # an empty list draws a warning
         project_dir=folder,
@@ -55,6 +84,7 @@ def new_accelerator(trackers: list[str] | None = None, folder: Path | None = Non
 
 
 def checked_accelerator(options: ExecutionOptions, batch_size: int, folder: Path) -> Any:
+    check_launch_options(options)
     trackers = [name for name in options.log_with.split("+") if name != "none"]
     for name in trackers:
         if name not in LOGGER_TYPE_TO_CLASS:
@@ -83,6 +113,8 @@ def checked_accelerator(options: ExecutionOptions, batch_size: int, folder: Path
 
 
 def uses_bf16(options: ExecutionOptions, device: torch.device) -> bool:
+    if options.precision == "auto" and _launch_precision() == "bf16":
+        return True
     if options.precision == "auto":
         return device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
     return options.precision == "bf16"

@@ -14,13 +14,14 @@ from filelock import FileLock, Timeout
 from hf_daod import distributed
 from hf_daod.core.errors import UserError
 from hf_daod.core.files import write_text
-from hf_daod.core.run_folder import RunFolder
-from hf_daod.recipe.config import FollowsScale, Recipe, Scale
+from hf_daod.core.run_folder import START, RunFolder
+from hf_daod.recipe.config import LOCATIONS, FollowsScale, Recipe, Scale
+from hf_daod.recipe.fingerprints import Fingerprint
 from hf_daod.recipe.migrations import migrated_record
+from hf_daod.recipe.ownership import OwnFiles
 from hf_daod.reporting.facts import by_flag
 from hf_daod.training.checkpoints import FORMAT_VERSION, Checkpoints, require_known_format
 
-LOCATIONS = ("model", "source", "target", "val", "pseudo_labels")
 # These may differ between two sittings of one run.
 FREE_OPTIONS = {
     *("output", "steps", "epochs", "accumulation", "activation_checkpointing", "precision", "attention", "compile"),
@@ -49,6 +50,9 @@ class RunRecord:
     classes: list[str]
     results: dict[str, dict[str, Any]] = field(default_factory=dict)  # of the start and each finished stage
     kept_defaults: dict[str, Any] = field(default_factory=dict)  # by flag, from a version with other defaults
+    mirror: bool = True  # as decided at the beginning
+    inputs: dict[str, Fingerprint] = field(default_factory=dict)  # by flag, as last trained on
+    changed_inputs: list[str] = field(default_factory=list)  # the flags of those that changed after training began
     format_version: int = FORMAT_VERSION
 
     @classmethod
@@ -64,7 +68,9 @@ class RunRecord:
     @classmethod
     def read(cls, folder: RunFolder) -> "RunRecord | None":
         if not folder.record.exists():
-            if taken := [path for path in folder.results() if path.exists()]:
+            # A run that is killed as it begins leaves its ledger and its first detector.
+            own = [folder.stages] if folder.ledger.exists() else []
+            if taken := [path for path in folder.results() if os.path.lexists(path) and path not in own]:
                 raise UserError(
                     f"{taken[0]} exists, and is not part of a run that can resume. Choose another --output."
                 )
@@ -72,15 +78,26 @@ class RunRecord:
         try:
             values = json.loads(folder.record.read_bytes())
             require_known_format(values["format_version"], folder.record)
-            return cls(**migrated_record(values))
+            inputs = {role: Fingerprint(**own) for role, own in values.get("inputs", {}).items()}
+            return cls(**migrated_record(values) | {"inputs": inputs})
         except (ValueError, KeyError, TypeError) as error:
             raise UserError(f"{folder.record} is not a run's record ({error!r}). Choose another --output.") from error
 
-    def write(self, folder: RunFolder, recipe: Recipe) -> None:
+    def write(self, folder: RunFolder) -> None:
         write_text(folder.record, json.dumps(asdict(self), indent=1))
-        write_text(
-            folder.config, yaml.safe_dump(settings_of(self.resolve(recipe)), sort_keys=False, allow_unicode=True)
-        )
+
+    def write_config(self, folder: RunFolder, recipe: Recipe) -> None:
+        text = yaml.safe_dump(settings_of(self.resolve(recipe)), sort_keys=False, allow_unicode=True)
+        with OwnFiles(folder).writing() as draft:
+            draft.config.write_text(text, encoding="utf-8")
+
+    def has_trained(self, folder: RunFolder) -> bool:
+        """A run that failed before it saved any training holds nothing, and must not stand in its correction's way."""
+        return bool(self.results.keys() - {START}) or any(folder.checkpoints.glob("step-*"))
+
+    @property
+    def trained_to_the_end(self) -> bool:
+        return list(self.steps)[-1] in self.results
 
     def with_kept_defaults(self, recipe: Recipe) -> Recipe:
         """So that the command that began the run still describes it."""
@@ -94,11 +111,12 @@ class RunRecord:
 
     def resolve(self, recipe: Recipe) -> Recipe:
         groups = {name: replace(getattr(recipe, name), **values) for name, values in self.resolved.items()}
-        return replace(recipe, **groups)
+        return replace(recipe, mirror=self.mirror, **groups)
 
     def continue_as(self, recipe: Recipe, steps: dict[str, int], folder: RunFolder) -> None:
         """Refuse a command that describes another run. One that asks for more steps lengthens the last stage."""
-        then, resolved, now = by_flag(self.requested), by_flag(self.resolved), by_flag(settings_of(recipe))
+        then, now = by_flag(self.requested), by_flag(settings_of(recipe))
+        resolved = by_flag(self.resolved) | {"mirror": self.mirror}
         differences = [
             f"--{flag} was {json.dumps(then[flag])} and is now {json.dumps(value)}"
             for flag, value in now.items()

@@ -11,18 +11,21 @@ import rich
 
 from hf_daod import distributed
 from hf_daod.core.errors import UserError
-from hf_daod.core.files import write_text
 from hf_daod.core.records import Dataset
 from hf_daod.core.run_folder import START, RunFolder
 from hf_daod.evaluation.tables import score_table
+from hf_daod.inference.shrinking import warn_of_shrinking
 from hf_daod.models import runtime
+from hf_daod.models.storage import load_preprocessing
 from hf_daod.recipe import inputs
-from hf_daod.recipe.config import Recipe, Scale
-from hf_daod.recipe.lengths import epoch_steps, stage_steps
+from hf_daod.recipe.beginning import begin_or_continue
+from hf_daod.recipe.config import Recipe
+from hf_daod.recipe.lengths import stage_steps
+from hf_daod.recipe.ownership import OwnFiles
+from hf_daod.recipe.placement import inputs_around, require_apart
 from hf_daod.recipe.processes import checked_accelerator, uses_bf16
 from hf_daod.recipe.record import RunRecord, locked
-from hf_daod.recipe.stages import Stages, export
-from hf_daod.recipe.start import first_detector
+from hf_daod.recipe.stages import Stages
 from hf_daod.recipe.summary import stage_before, summarise
 from hf_daod.reporting.card import write_card
 from hf_daod.reporting.facts import score_columns
@@ -32,43 +35,22 @@ from hf_daod.reporting.upload import check_access, push
 logger = logging.getLogger(__name__)
 
 
-def _begin_or_continue(
-    recipe: Recipe, datasets: dict[str, Dataset], steps: dict[str, int], folder: RunFolder
-) -> RunRecord:
-    record = RunRecord.read(folder)
-    # A run that failed before it saved any training holds nothing, and must not stand in the way of its correction.
-    if record and (record.results.keys() - {START} or any(folder.checkpoints.glob("step-*"))):
-        record.continue_as(recipe, steps, folder)
-        if list(steps)[-1] not in record.results:
-            folder.summary.unlink(missing_ok=True)  # it marks a finished run
-    else:
-        classes = inputs.source_classes(recipe, datasets["source"]) if recipe.trains_classes else ()
-        detector, preprocessing = first_detector(recipe, classes, recipe.seed)
-        last = recipe.plan()[-1]
-        image = inputs.usual_image_size(datasets[last.streams[-1]], preprocessing)
-        scale = Scale(steps[last.name], epoch_steps(last, datasets, recipe.batch_size), image)
-        record = RunRecord.begin(recipe, steps, scale, detector.classes)
-        # What the options can't tell must fail now, or the corrected command would count as another run.
-        datasets |= inputs.with_classes(recipe, datasets, detector.classes)
-        teachers = [stage.method(detector, preprocessing).survey_options for stage in record.resolve(recipe).plan()]
-        if recipe.pseudo_labels is not None and not any(teachers):
-            raise UserError(
-                f"{recipe.name} has no teacher to merge --pseudo_labels with. Use dru, mean_teacher or mrt."
-            )
-        for name in steps:
-            folder.survey(name).unlink(missing_ok=True)
-        export(detector, preprocessing, folder.stage(START))
-    record.write(folder, recipe)
-    return record
-
-
-def _hand_over(stages: Stages, datasets: Mapping[str, Dataset], setup: dict[str, Any]) -> None:
-    first = stage_before(stages.recipe, stages.record)
+def _hand_over(stages: Stages, setup: dict[str, Any], leaked: list[str]) -> None:
+    first, folder, datasets = stage_before(stages.recipe, stages.record), stages.folder, stages.datasets
     after, preprocessing = stages.load(list(stages.record.steps)[-1])
-    summary = summarise(stages.recipe, stages.record, datasets, setup, after.threshold)
-    write_card(summary, stages.folder.model)
-    write_report(stages.folder, summary, stages.load(first)[0] if first else None, after, preprocessing, datasets)
-    write_text(stages.folder.summary, json.dumps(summary, indent=1))  # last, since it marks the run as finished
+    summary = summarise(stages.recipe, stages.record, datasets, setup, after.threshold, leaked)
+    with OwnFiles(folder).writing() as draft:
+        write_card(summary, draft.model)
+    with OwnFiles(folder).writing() as draft:
+        write_report(folder, summary, stages.load(first)[0] if first else None, after, preprocessing, datasets, draft)
+    with OwnFiles(folder).writing() as draft:  # last, since it marks the run as finished
+        draft.summary.write_text(json.dumps(summary, indent=1), encoding="utf-8")
+
+
+def _warn_of_shrinking(datasets: Mapping[str, Dataset], folder: RunFolder) -> None:
+    preprocessing = load_preprocessing(str(folder.stage(START)))
+    for dataset in datasets.values():
+        warn_of_shrinking(dataset, preprocessing)
 
 
 def _show(summary: dict[str, Any], folder: RunFolder) -> None:
@@ -92,6 +74,10 @@ def run(recipe: Recipe) -> dict[str, Any]:
         distributed.on_main(partial(check_access, recipe.push_to_hub, recipe.public))
     with accelerator.local_main_process_first():  # it fills the caches
         datasets = inputs.open_data(recipe)
+    data = {role: (getattr(recipe, role), dataset) for role, dataset in datasets.items()}
+    around = distributed.on_main(partial(inputs_around, folder.path, recipe.model, data))
+    if around and not (stored and stored.has_trained(folder)):  # an earlier release allowed it
+        require_apart(folder.path, around)
     steps = stage_steps(recipe, datasets)
     setup = {
         "device": accelerator.device.type,
@@ -100,7 +86,9 @@ def run(recipe: Recipe) -> dict[str, Any]:
         "attention": runtime.prepare(accelerator.device, recipe.attention),
     }
     with locked(folder.path):
-        record = distributed.on_main(partial(_begin_or_continue, recipe, datasets, steps, folder))
+        record = distributed.on_main(
+            partial(begin_or_continue, recipe, datasets, steps, folder, accelerator.device, set(around))
+        )
         if not all(distributed.gather(folder.record.exists())):
             raise UserError(f"--output {folder.path} must be on a file system that all machines share.")
         if distributed.on_main(folder.summary.exists):
@@ -108,13 +96,15 @@ def run(recipe: Recipe) -> dict[str, Any]:
         else:
             matched = inputs.with_classes(recipe, datasets, tuple(record.classes))
             stages = Stages(record.resolve(recipe), record, folder, matched, accelerator)
-            accelerator.init_trackers("logs")
+            distributed.on_main(partial(_warn_of_shrinking, matched, folder))
+            leaked = distributed.on_main(partial(inputs.leaked_images, matched))
+            accelerator.init_trackers(folder.logs.name)
             try:
                 stages.run()
             finally:
                 for tracker in accelerator.trackers:
                     tracker.finish()
-            distributed.on_main(partial(_hand_over, stages, matched, setup))
+            distributed.on_main(partial(_hand_over, stages, setup, leaked))
         summary = distributed.on_main(lambda: json.loads(folder.summary.read_bytes()))
         distributed.on_main(partial(_show, summary, folder))
         if (repo := recipe.push_to_hub) is not None:

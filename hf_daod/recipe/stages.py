@@ -1,7 +1,6 @@
 """Runs a recipe's stages from wherever its checkpoints left off."""
 
 import logging
-import shutil
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, replace
 from functools import partial
@@ -12,7 +11,7 @@ import torch
 
 from hf_daod import distributed
 from hf_daod.batches.loader import Loader
-from hf_daod.core.files import atomic, remove_drafts
+from hf_daod.core.files import remove_drafts
 from hf_daod.core.records import CONFIDENT, Dataset
 from hf_daod.core.run_folder import LAST, START, RunFolder
 from hf_daod.evaluation.scoring import precision_recall, score
@@ -28,6 +27,7 @@ from hf_daod.models.preprocessing import Preprocessing
 from hf_daod.models.storage import load_model, save_model
 from hf_daod.recipe.config import Recipe, Stage
 from hf_daod.recipe.migrations import migrated_state
+from hf_daod.recipe.ownership import OwnFiles
 from hf_daod.recipe.processes import uses_bf16
 from hf_daod.recipe.record import RunRecord
 from hf_daod.recipe.summary import stage_before
@@ -39,9 +39,9 @@ from hf_daod.training.trainer import Incidents, Span, Trainer
 logger = logging.getLogger(__name__)
 
 
-def export(detector: Detector, preprocessing: Preprocessing, folder: Path) -> None:
-    with atomic(folder) as draft:
-        save_model(detector.stock, preprocessing, draft)
+def export(detector: Detector, preprocessing: Preprocessing, folder: RunFolder, place: Path) -> None:
+    with OwnFiles(folder).writing() as draft:
+        save_model(detector.stock, preprocessing, draft.path / place.relative_to(folder.path))
 
 
 @dataclass
@@ -89,7 +89,7 @@ class Stages:
                     "AP50 %s: %.1f", "at the start" if stage == START else f"after {stage}", facts["scores"]["AP50"]
                 )
         self.record.results[stage] = facts
-        distributed.on_main(partial(self.record.write, self.folder, self.recipe))
+        distributed.on_main(partial(self.record.write, self.folder))
 
     def _source(self) -> Detector:
         """The detector that the run is measured against."""
@@ -97,17 +97,17 @@ class Stages:
 
     def _survey(self, stage: Stage, options: SurveyOptions, preprocessing: Preprocessing) -> Survey:
         """Taken once. Every process, and every later sitting, reads the same file."""
-        path, recipe = self.folder.survey(stage.name), self.recipe
+        path, recipe, mirror = self.folder.survey(stage.name), self.recipe, self.record.mirror
         images = self.record.horizon[stage.name] * recipe.batch_size
         datasets = {stream: self.datasets[stream] for stream in stage.streams}
 
         def take() -> None:
             remove_drafts(path.parent)  # the file is written only once, so no later write would clear them
             if not path.exists():
-                take_survey(options, self._source(), preprocessing, datasets, images, recipe.seed).save(path)
+                take_survey(options, self._source(), preprocessing, datasets, images, recipe.seed, mirror).save(path)
 
         distributed.on_main(take)
-        return Survey.load(path, options, self._source(), preprocessing)
+        return Survey.load(path, options, self._source(), preprocessing, mirror)
 
     def _hand_on(self, stage: str, trainer: Trainer, survey: Survey | None, preprocessing: Preprocessing) -> Any:
         """Export a stage's result. Gives the account of the choice, if there was one."""
@@ -117,11 +117,11 @@ class Stages:
             detector.threshold = distributed.on_main(lambda: Judge(survey, self._source()).examine(detector).threshold)
         if selector is not None:
             if selector.state.objection:  # the judge can be wrong, and then the user needs this one
-                distributed.on_main(partial(export, detector, preprocessing, self.folder.stage(LAST)))
+                distributed.on_main(partial(export, detector, preprocessing, self.folder, self.folder.stage(LAST)))
             else:
-                distributed.on_main(partial(shutil.rmtree, self.folder.stage(LAST), ignore_errors=True))
+                distributed.on_main(partial(OwnFiles(self.folder).remove_model, self.folder.stage(LAST)))
             detector, selection = selector.conclude(detector, self._source())
-        distributed.on_main(partial(export, detector, preprocessing, self.result_of(stage)))
+        distributed.on_main(partial(export, detector, preprocessing, self.folder, self.result_of(stage)))
         return selection
 
     def _train(self, stage: Stage, previous: str, checkpoints: Checkpoints, checkpoint: Checkpoint | None) -> None:
@@ -129,6 +129,8 @@ class Stages:
         names = list(record.steps)
         first = sum(record.steps[name] for name in names[: names.index(stage.name)])
         from_scratch = previous == START and recipe.model is None and not recipe.detector.pretrained
+        if from_scratch and recipe.activation_checkpointing:
+            logger.info("--activation_checkpointing leaves out the backbone while its batch norm is live.")
         detector, preprocessing = self.load(previous, stage.schedule.dropout, from_scratch)
         torch.manual_seed(recipe.seed + first)  # for the method's extra heads
         method = stage.method(detector, preprocessing)
@@ -146,7 +148,7 @@ class Stages:
             Learner(self.accelerator, method, recipe.optimizer, uses_bf16(recipe, device)),
             Loader(
                 {stream: self.datasets[stream] for stream in method.views},
-                method.views,
+                {stream: replace(view, mirror=view.mirror and record.mirror) for stream, view in method.views.items()},
                 preprocessing,
                 recipe.batch_size,
                 (recipe.seed, first),
@@ -185,6 +187,9 @@ class Stages:
     def run(self) -> None:
         if START not in self.record.results:
             self._conclude(START, journal_length=0, incidents=asdict(Incidents()))
+        for name, facts in list(self.record.results.items()):
+            if "val" in self.datasets and "scores" not in facts:  # --val has changed
+                self._conclude(name, **facts)
         checkpoints = Checkpoints(self.folder.checkpoints, self.recipe.keep_checkpoints)
         previous = START
         for stage in self.recipe.plan():

@@ -1,7 +1,8 @@
 """The detector that a run starts from."""
 
 import logging
-from dataclasses import dataclass
+import textwrap
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -49,10 +50,8 @@ def first_detector(options: DetectorOptions, classes: tuple[str, ...], seed: int
         old_rows = [rows.get(class_key(name)) for name in classes]
         replace_classes(stock, classes, old_rows)
         new = [name for name, row in zip(classes, old_rows, strict=True) if row is None]
-        logger.info(
-            "The detector now has the data's %d classes. New to it: %s.", len(classes), ", ".join(new) or "none"
-        )
+        names = textwrap.shorten(", ".join(new), 300) or "none"
+        logger.info("The detector now has the data's %d classes. New to it: %s.", len(classes), names)
     if options.image_size is not None:
-        size = size_rule(options.image_size, options.max_image_size)
-        preprocessing = Preprocessing(size, preprocessing.mean, preprocessing.deviation)
+        preprocessing = replace(preprocessing, size=size_rule(options.image_size, options.max_image_size))
     return detector, preprocessing

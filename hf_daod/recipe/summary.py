@@ -1,4 +1,4 @@
-"""summary.json. It names data and models but holds no path, so the model card can be made from it."""
+"""summary.json. It names data and models but holds no path outside the data, so the model card can be made from it."""
 
 import os
 from collections.abc import Mapping
@@ -8,9 +8,10 @@ from typing import Any
 
 from hf_daod.core.records import Dataset
 from hf_daod.core.run_folder import START
+from hf_daod.data.cleaning import FILES_NAMED
 from hf_daod.models.creation import PAPER_BACKBONE
-from hf_daod.recipe.config import Recipe
-from hf_daod.recipe.record import FREE_OPTIONS, LOCATIONS, RunRecord, settings_of
+from hf_daod.recipe.config import LOCATIONS, Recipe
+from hf_daod.recipe.record import FREE_OPTIONS, RunRecord, settings_of
 
 _PACKAGES = ("hf_daod", "torch", "transformers", "accelerate", "timm")
 _LAST = {"mode": "last", "is_source": False, "reason": "The export is that of the last step."}
@@ -31,9 +32,26 @@ def _base_model(recipe: Recipe) -> dict[str, Any]:
     return {"name": recipe.model, "kind": "hub"}
 
 
+def _described(dataset: Dataset) -> dict[str, Any]:
+    files = {problem: list(names) for problem, names in dataset.problem_files.items()}
+    return {
+        "name": dataset.name,
+        "format": dataset.format,
+        "images": dataset.size,
+        "problems": dict(dataset.problems),
+        "problem_files": files,
+    }
+
+
 def summarise(
-    recipe: Recipe, record: RunRecord, datasets: Mapping[str, Dataset], setup: dict[str, Any], threshold: float
+    recipe: Recipe,
+    record: RunRecord,
+    datasets: Mapping[str, Dataset],
+    setup: dict[str, Any],
+    threshold: float,
+    leaked: list[str],
 ) -> dict[str, Any]:
+    """`leaked` names the images of --val that --source has too."""
     last, before = record.results[list(record.steps)[-1]], stage_before(recipe, record)
     stages = [
         {"name": name} | {key: record.results[name].get(key) for key in ("steps", "trained_on", "chosen", "scores")}
@@ -64,10 +82,9 @@ def summarise(
         "selection": last.get("selection") or _LAST | {"step": sum(record.steps.values())},
         "base_model": _base_model(recipe),
         "classes": record.classes,
-        "data": {
-            role: {"name": dataset.name, "format": dataset.format, "images": dataset.size}
-            for role, dataset in datasets.items()
-        },
+        "data": {role: _described(dataset) for role, dataset in datasets.items()},
+        "changed_inputs": record.changed_inputs,
+        "val_images_in_source": {"count": len(leaked), "files": leaked[:FILES_NAMED]},
         "skipped_steps": last["incidents"]["skipped_steps"],
         "unreadable_images": len(last["incidents"]["unreadable"]),
         "settings": settings,

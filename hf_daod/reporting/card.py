@@ -1,4 +1,4 @@
-"""The model card. It is made from the summary alone, which holds no path, image or token."""
+"""The model card. It is made from the summary alone, and names no file, path, image or token."""
 
 import re
 from pathlib import Path
@@ -25,6 +25,7 @@ def _literal(value: object) -> str:
 
 
 def _results(summary: dict[str, Any]) -> list[EvalResult]:
+    before = "_before_adaptation" if "target" in summary["data"] else "_before_training"
     return [
         EvalResult(
             task_type="object-detection",
@@ -35,15 +36,22 @@ def _results(summary: dict[str, Any]) -> list[EvalResult]:
             metric_name=metric + suffix.replace("_", " "),
             metric_value=round(float(scores[metric]), 2),
         )
-        for moment, suffix in (("after", ""), ("before", "_before_adaptation"))
+        for moment, suffix in (("after", ""), ("before", before))
         if (scores := summary["scores"][moment])
         for metric in ("AP50", "AP")
     ]
 
 
+def _roles_learnt(summary: dict[str, Any]) -> list[str]:
+    """The data that shaped the export. A given detector that is exported unchanged has seen none."""
+    if (summary.get("selection") or {}).get("is_source"):
+        return ["source"] if summary["base_model"]["kind"] == "backbone" else []
+    return [role for role in summary["data"] if role != "val"]
+
+
 def _metadata(summary: dict[str, Any]) -> str:
     base = summary["base_model"]
-    trained_on = (data["name"] for role, data in summary["data"].items() if role != "val")
+    trained_on = (summary["data"][role]["name"] for role in _roles_learnt(summary))
     return ModelCardData(
         library_name="transformers",
         pipeline_tag="object-detection",

@@ -19,6 +19,7 @@ logger = logging.getLogger(__name__)
 WEIGHTS = "model.safetensors"
 SETTINGS = ("config.json", "preprocessor_config.json")
 CARD = "README.md"
+NEW_CARD = "README.new.md"  # a run leaves it beside an edited card whose weights it has replaced
 
 _LOG_IN = "Run `hf auth login`, or set HF_TOKEN, with a token that has write access."
 _PRIVATE = {
@@ -90,6 +91,11 @@ def _publishable(folder: Path) -> dict[str, bytes | Path]:
     """The files to upload by name, each checked for what must stay on this machine."""
     if missing := [name for name in (*SETTINGS, WEIGHTS) if not (folder / name).is_file()]:
         raise UserError(f"{folder} lacks {', '.join(missing)}. Give a model folder, or a finished run's output folder.")
+    if (folder / CARD).exists() and (folder / NEW_CARD).exists():
+        raise UserError(
+            f"{folder / CARD} was edited before the weights were replaced, and describes other weights. "
+            f"Bring it up to date from {NEW_CARD}, delete that file, and push again."
+        )
     texts = {}
     try:
         for name in SETTINGS:

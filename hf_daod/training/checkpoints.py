@@ -38,8 +38,8 @@ class Checkpoints:
     keep: int
 
     def _paths(self) -> list[Path]:
-        """Newest first."""
-        return sorted(self.folder.glob("step-*.safetensors"), reverse=True)
+        """Newest first. A copy that the user has given another name is not among them."""
+        return sorted(self.folder.glob(f"step-{'[0-9]' * 9}.safetensors"), reverse=True)
 
     def save(self, step: int, state: dict[str, Any], tensors: dict[str, Tensor]) -> None:
         """Older checkpoints go only once the new one is whole."""

@@ -38,11 +38,12 @@ class Schedule:
     dropout: float = 0.0
     """The student's dropout."""
 
-    def __post_init__(self) -> None:
-        require(self.epochs > 0, "schedule.epochs", "positive")
-        require(self.learning_rate > 0, "schedule.learning_rate", "positive")
-        require(self.drop_at is None or 0 <= self.drop_at <= 1, "schedule.drop_at", "from 0 to 1")
-        require(0 <= self.dropout < 1, "schedule.dropout", "from 0 to below 1")
+    def check(self, flag: str) -> None:
+        """A recipe may have several schedules, so only it knows this one's flag."""
+        require(self.epochs > 0, f"{flag}.epochs", "positive")
+        require(self.learning_rate > 0, f"{flag}.learning_rate", "positive")
+        require(self.drop_at is None or 0 <= self.drop_at <= 1, f"{flag}.drop_at", "from 0 to 1")
+        require(0 <= self.dropout < 1, f"{flag}.dropout", "from 0 to below 1")
 
     def rate_at(self, step: int, horizon: int) -> float:
         dropped = self.drop_at is not None and step >= round(self.drop_at * horizon)

@@ -160,5 +160,4 @@ class Mrt(MeanTeacher):
         if updating:
             self.thresholds.update()
         if updating or step.index == 0:
-            values = zip(self.student.classes, self.thresholds.values.tolist(), strict=True)
-            step.logs |= {f"threshold/{name}": value for name, value in values}
+            step.log_by_class("threshold", self.student.classes, self.thresholds.values.tolist())

@@ -9,12 +9,13 @@ from typing import Any
 from hf_daod import distributed
 from hf_daod.core.errors import UserError
 from hf_daod.core.files import atomic
+from hf_daod.core.run_folder import RunFolder
 from hf_daod.recipe.catalog import load_recipe
 from hf_daod.recipe.config import Recipe
 from hf_daod.recipe.demo.scenes import write_scenes
 from hf_daod.recipe.parsing import BENCHMARKS, option_flags, parse, preset_flags
 from hf_daod.recipe.processes import new_accelerator
-from hf_daod.recipe.record import locked
+from hf_daod.recipe.record import RunRecord, locked
 from hf_daod.recipe.run import run
 
 logger = logging.getLogger(__name__)
@@ -41,6 +42,7 @@ def run_demo(given: Recipe, argv: Sequence[str]) -> dict[str, Any]:
     clear, foggy = (str(output / "scenes" / weather) for weather in ("clear", "foggy"))
     new_accelerator()  # joins the processes
     logger.info("No data was given, so this is the demo: generated street scenes, clear and foggy.")
+    distributed.on_main(lambda: RunRecord.read(RunFolder(output)))  # a folder with others' files is refused now
     with locked(output):
         distributed.on_main(lambda: _write_missing_scenes(output / "scenes"))
 

@@ -1,6 +1,7 @@
 # The methods as published, on any data. Each benchmark's preset begins with this one.
 all:
   select: last
+  mirror: true
   schedule: {learning_rate: 0.0002}
   optimizer: {slow_factor: 0.1}
 mean_teacher:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from hf_daod.method import MOST_LOGGED_CLASSES
 from hf_daod.reporting.report.charts import Chart, line_chart
 from hf_daod.reporting.report.curves import Curve
 
@@ -49,6 +50,8 @@ def _selection(curves: Curves, summary: Mapping[str, Any]) -> Iterator[Chart]:
 def _teaching(groups: dict[str, Curves], classes: list[str], steps: int) -> Iterator[Chart]:
     if counts := groups.pop("pseudo_labels_by_class", None):
         note = "Boxes per image. A class that falls to zero is being forgotten."
+        if len(classes) > MOST_LOGGED_CLASSES:
+            note = f"Boxes per image, in the steps in which a class was among the {MOST_LOGGED_CLASSES} most frequent."
         yield line_chart("Pseudo-labels by class", note, counts, classes)
     if counts := groups.pop("pseudo_labels", None):
         counts = _renamed(counts, {"per_image": "teacher", "historical_per_image": "historical student"})

@@ -33,8 +33,13 @@ def write_report(
     after: Detector,
     preprocessing: Preprocessing,
     datasets: Mapping[str, Dataset],
+    into: RunFolder | None = None,
 ) -> None:
-    """The detectors are in evaluation mode. `datasets` has some of "source", "target" and "val"."""
+    """The detectors are in evaluation mode. `datasets` has some of "source", "target" and "val".
+
+    The files go `into` another folder than the run's, if one is given.
+    """
+    into = into or folder
     detectors = {"Trained": after} if before is None else {"Before": before, "After": after}
     shown = next(_DOMAINS[role] for role in ("target", "val", "source") if role in datasets)
     count = _EMBEDDED_IMAGES if "source" in datasets else pictures.SHOWN
@@ -51,7 +56,7 @@ def write_report(
         samples[shown], {title: own[shown] for title, own in findings.items()}, after.classes
     )
     if comparisons:
-        with atomic(folder.picture) as draft:
+        with atomic(into.picture) as draft:
             pictures.sheet(comparisons).save(draft, "PNG")
 
     embedded = findings if "source" in datasets else {}
@@ -73,5 +78,5 @@ def write_report(
         as_jpeg=pictures.as_jpeg,
         data_uri=_data_uri,
     )
-    with atomic(folder.report) as draft:
+    with atomic(into.report) as draft:
         draft.write_text(page, encoding="utf-8", errors="replace")  # a file's name need not be valid text

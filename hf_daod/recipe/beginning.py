@@ -1,0 +1,78 @@
+"""Begins a run in its folder, or takes up the one that is there."""
+
+from collections.abc import Collection
+
+import torch
+
+from hf_daod.core.errors import UserError
+from hf_daod.core.records import Dataset
+from hf_daod.core.run_folder import START, RunFolder
+from hf_daod.models.detector import Execution
+from hf_daod.recipe import fingerprints, inputs
+from hf_daod.recipe.changed_inputs import follow_inputs
+from hf_daod.recipe.config import Recipe, Scale
+from hf_daod.recipe.lengths import epoch_steps
+from hf_daod.recipe.mirror import mirrors_by_answers, mirrors_by_names
+from hf_daod.recipe.ownership import OwnFiles
+from hf_daod.recipe.record import RunRecord
+from hf_daod.recipe.stages import export
+from hf_daod.recipe.start import first_detector
+from hf_daod.training.learner import explaining_memory
+
+
+@explaining_memory()
+def _begin(
+    recipe: Recipe, datasets: dict[str, Dataset], steps: dict[str, int], folder: RunFolder, device: torch.device
+) -> RunRecord:
+    classes = inputs.source_classes(recipe, datasets["source"]) if recipe.trains_classes else ()
+    detector, preprocessing = first_detector(recipe, classes, recipe.seed)
+    last = recipe.plan()[-1]
+    image = inputs.usual_image_size(datasets[last.streams[-1]], preprocessing)
+    scale = Scale(steps[last.name], epoch_steps(last, datasets, recipe.batch_size), image)
+    record = RunRecord.begin(recipe, steps, scale, detector.classes)
+    # What the options can't tell must fail now, or the corrected command would count as another run.
+    datasets |= inputs.with_classes(recipe, datasets, detector.classes)
+    teachers = [stage.method(detector, preprocessing).survey_options for stage in record.resolve(recipe).plan()]
+    if recipe.pseudo_labels is not None and not any(teachers):
+        raise UserError(f"{recipe.name} has no teacher to merge --pseudo_labels with. Use dru, mean_teacher or mrt.")
+    record.mirror = mirrors_by_names(recipe.mirror, detector.classes)
+    if record.mirror and recipe.mirror == "auto" and recipe.model is not None:
+        asked = detector.frozen_copy().to(device)
+        asked.execution = Execution(recipe.attention)
+        familiar = datasets["source" if "source" in datasets else "target"]
+        record.mirror = mirrors_by_answers(asked, preprocessing, familiar, recipe.seed)
+    for name in steps:
+        folder.survey(name).unlink(missing_ok=True)
+    export(detector, preprocessing, folder, folder.stage(START))
+    return record
+
+
+def begin_or_continue(
+    recipe: Recipe,
+    datasets: dict[str, Dataset],
+    steps: dict[str, int],
+    folder: RunFolder,
+    device: torch.device,
+    unwatched: Collection[str],
+) -> RunRecord:
+    """`unwatched` are the flags of inputs that hold the run's own files, and so change with it."""
+    record, own = RunRecord.read(folder), OwnFiles(folder)
+    own.remove_drafts()
+    prints = {role: fingerprints.of_dataset(dataset) for role, dataset in datasets.items()}
+    prints |= fingerprints.of_files(recipe.model, recipe.pseudo_labels)
+    prints = {role: each for role, each in prints.items() if role not in unwatched}
+    if record and record.has_trained(folder):
+        record.continue_as(recipe, steps, folder)
+        follow_inputs(record, prints, datasets, folder)
+        if record.trained_to_the_end and folder.summary.exists():
+            return record
+        own.adopt()
+        own.vacate(folder.summary)  # it marks a finished run
+    else:
+        if record:
+            own.adopt()
+        record = _begin(recipe, datasets, steps, folder, device)
+        record.inputs = prints
+    record.write(folder)
+    record.write_config(folder, recipe)
+    return record

@@ -1,0 +1,77 @@
+"""Cheap fingerprints of a run's inputs, and what a run does when they change. Times and paths don't count."""
+
+import os
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import xxhash
+
+from hf_daod.core.files import file_digest
+from hf_daod.core.records import Dataset
+from hf_daod.models.storage import model_folder
+
+_IMAGES_READ = 64  # of the others, only the name and the length count
+_MODEL_FILES = ("*.safetensors", "pytorch_model*.bin", "config.json", "*processor_config.json")
+
+
+@dataclass(frozen=True)
+class Fingerprint:
+    parts: dict[str, str]  # a digest by what it covers, such as "labels"
+    images: int = 0
+    samples: dict[str, str] = field(default_factory=dict)  # the digests of a few image files, by name
+
+
+def _digest_if_readable(path: Path) -> str:
+    try:
+        return file_digest(path)
+    except OSError:
+        return ""
+
+
+def of_dataset(dataset: Dataset) -> Fingerprint:
+    if dataset.revision is not None:
+        return Fingerprint({"revision": dataset.revision})
+    files, labels, samples = xxhash.xxh3_128(), xxhash.xxh3_128(ascii(dataset.classes).encode()), {}
+    stride = -(-(dataset.size or 1) // _IMAGES_READ)
+    for number, record in enumerate(dataset):
+        assert isinstance(record.image, Path), "only a stream has images that are no files"
+        files.update(os.fsencode(f"{record.name}\0{record.image.stat().st_size}\0"))
+        if number % stride == 0:
+            samples[record.name] = _digest_if_readable(record.image)
+            files.update(samples[record.name].encode())
+        if (objects := record.annotations) is not None:
+            labels.update(b"%d;" % len(objects.labels) + b"".join(own.tobytes() for own in vars(objects).values()))
+    return Fingerprint({"images": files.hexdigest(), "labels": labels.hexdigest()}, dataset.size or 0, samples)
+
+
+def of_files(model: str | None, pseudo_labels: str | None) -> dict[str, Fingerprint]:
+    """By flag. A model on the Hub has none."""
+    prints = {}
+    if model is not None:
+        files = [path for pattern in _MODEL_FILES for path in Path(model_folder(model)).glob(pattern)]
+        if files:
+            prints["model"] = Fingerprint({path.name: _digest_if_readable(path) for path in files})
+    if pseudo_labels is not None:
+        with suppress(OSError):  # its reader says what is wrong with it
+            prints["pseudo_labels"] = Fingerprint({"detections": file_digest(Path(pseudo_labels).expanduser())})
+    return prints
+
+
+def changes(then: Mapping[str, Fingerprint], now: Mapping[str, Fingerprint]) -> dict[str, str]:
+    """By flag, a clause that says what differs."""
+    found = {}
+    for role in (role for role in now if role in then and now[role].parts != then[role].parts):
+        old, new = then[role], now[role]
+        parts = [part for part in old.parts | new.parts if old.parts.get(part) != new.parts.get(part)]
+        counts = f" ({old.images:,} images then, {new.images:,} now)" * (old.images != new.images)
+        found[role] = f"--{role} has changed in its {' and '.join(parts)}{counts}"
+    return found
+
+
+def is_replaced(then: Fingerprint, dataset: Dataset) -> bool:
+    """Whether none of the sampled images is left. Repaired, thinned or extended data keeps some."""
+    names, digests = {name.rpartition("/")[2] for name in then.samples}, set(then.samples.values())
+    images = (record.image for record in dataset if record.name.rpartition("/")[2] in names)
+    return bool(names) and not any(isinstance(path, Path) and _digest_if_readable(path) in digests for path in images)
