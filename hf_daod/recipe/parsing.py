@@ -10,6 +10,7 @@ import yaml
 
 from hf_daod.core.errors import UserError, suggestion
 from hf_daod.core.flags import explaining_flags, new_parser, with_switch_values
+from hf_daod.core.run_folder import RunFolder
 from hf_daod.recipe.config import LOCATIONS, Recipe
 from hf_daod.recipe.config_files import read_settings, without_blanks
 from hf_daod.recipe.migrations import migrated_settings
@@ -92,7 +93,13 @@ def parse(recipe: type[Recipe], argv: Sequence[str]) -> Recipe:
         raise
 
 
+def _is_preset(config: str) -> bool:
+    """A run's own config.yaml counts as one: it spells out every option, and nobody chose most of them."""
+    folder = RunFolder(Path(config).parent)
+    return config in PRESETS or (Path(config) == folder.config and folder.record.exists())
+
+
 def parse_presets(recipe: type[Recipe], argv: Sequence[str]) -> Recipe:
     """The options that the command's presets give by themselves."""
-    presets = [f"--config={config}" for config in _configs_and_flags(argv)[0] if config in PRESETS]
+    presets = [f"--config={config}" for config in _configs_and_flags(argv)[0] if _is_preset(config)]
     return parse(recipe, presets) if presets else recipe()

@@ -78,8 +78,8 @@ class RunRecord:
         try:
             values = json.loads(folder.record.read_bytes())
             require_known_format(values["format_version"], folder.record)
-            inputs = {role: Fingerprint(**own) for role, own in values.get("inputs", {}).items()}
-            return cls(**migrated_record(values) | {"inputs": inputs})
+            values["inputs"] = {role: Fingerprint(**own) for role, own in values.get("inputs", {}).items()}
+            return cls(**migrated_record(values))
         except (ValueError, KeyError, TypeError) as error:
             raise UserError(f"{folder.record} is not a run's record ({error!r}). Choose another --output.") from error
 

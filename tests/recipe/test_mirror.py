@@ -99,7 +99,7 @@ def test_a_run_on_arrows_mirrors_nothing_and_tells_what_is_wrong_with_its_data(t
     summary = adapt("mrt", run, **options)
     assert len(mirrored) > 10 and not any(mirrored)
     assert json.loads((run / "run.json").read_text())["mirror"] is summary["settings"]["mirror"] is False
-    assert adapt("mrt", run, config=run / "config.yaml", steps=2) == summary
+    assert adapt("mrt", run, config=run / "config.yaml", steps=2) == summary and "no effect" not in caplog.text
 
     card = (run / "model/README.md").read_text()
     assert list(summary["data"]["target"]["problems"].values()) == [1]
