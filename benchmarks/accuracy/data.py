@@ -12,7 +12,7 @@ from hf_daod.core.run_folder import RunFolder
 from hf_daod.recipe.demo.scenes import make_scene
 
 _SHARE_WITH_OBJECTS = {"no shift": 1, "sparse": 0.1, "empty": 0}
-_TARGET_SCENES = 400
+_TARGET_SCENES = 200
 
 
 @dataclass(frozen=True)

@@ -45,6 +45,9 @@ MARGIN = 0.02  # over the source detector. Where there is nothing to learn, self
 # The reference shares the source detector's errors, so a better teacher can agree less than the best so far: by this
 # much, or by this share of the way from that best to 1, which is long where the reference is unreliable.
 TOLERANCE, DOUBT = 0.025, 0.25
+F1_TOLERANCE = 0.05  # the reference leans to the source detector: by 0.03 where both truly had the same F1
+GROUPS = 8  # of calibration images; the share on which a teacher leads says how sure the choice is
+BOXES_PER_OBJECT = 1.1  # at the export's threshold, for each of the reference, which leaves out the doubtful ones
 MOST_SIZE_DRIFT = 1.18  # of a box's sides, either way. Sound runs stay within 1.1, and harmful ones reach 1.3.
 MOST_COUNT_DRIFT = 4  # of the number of confident boxes, either way
 BOXES_TO_MISS_A_CLASS = 10  # a class with as many boxes has vanished when it keeps under one in so many

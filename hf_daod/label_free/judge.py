@@ -23,12 +23,12 @@ _LOOSELY_THE_SAME = 0.2  # IoU; a box that has drifted in size must still be pai
 
 @dataclass(frozen=True)
 class Verdict:
-    agreement: float  # AP50 against the reference boxes, from 0 to 1
-    threshold: float  # at which it finds as many objects as the reference has
+    agreement: float  # AP50 against the reference boxes, from 0 to 1; NaN if there are none
+    threshold: float  # at which it finds about as many objects as the reference has
     box_size: float = 1  # these two are ratios to the source detector's
     box_count: float = 1
-    better: int = 0  # images on which it agrees better than the source detector, each at its own threshold
-    worse: int = 0
+    ahead: int = 0  # the groups of images on which it agrees better than the source detector,
+    groups: int = 0  # out of those that have objects
     drift: str = ""  # what has gone wrong, if anything
 
 
@@ -57,29 +57,29 @@ class Judge:
         self._plain = [found.above(self._confident) for found in survey.plain]
         found = survey.calibration.detect(source)
         self.source = Verdict(self._agreement(found), source.threshold)
-        self._source_f1 = self._f1_by_image(found, source.threshold)
+        self._source_f1, self._source_groups = self._f1(found, source.threshold), self._agreement_by_group(found)
 
     def _counts(self, images: Sequence[Detections]) -> np.ndarray:
         return np.bincount(Detections.joined(images).labels, minlength=len(self._classes))
 
     def _threshold(self, images: Sequence[Detections]) -> float:
+        wanted = round(constants.BOXES_PER_OBJECT * self._wanted.sum())
         ranked = np.sort(Detections.joined(images).scores)[::-1]
-        return max(FAINT, round(float(ranked[min(self._wanted.sum(), len(ranked) - 1)]), 2))
+        return max(FAINT, round(float(ranked[min(wanted, len(ranked) - 1)]), 2))
 
-    def _agreement(self, images: Sequence[Detections]) -> float:
-        if not self._wanted.any():
-            return 0
+    def _agreement(self, images: Sequence[Detections], part: slice = slice(None)) -> float:
+        """NaN if that part of the images has no objects."""
         least = min(constants.BOXES_TO_SCORE_A_CLASS, self._wanted.max())
-        common = [name for name, count in zip(self._classes, self._wanted, strict=True) if count >= least]
-        return score(self._truths, images, self._classes, common).AP50 / 100
+        common = np.flatnonzero((self._wanted >= least) & (self._counts(self._objects[part]) > 0))
+        names = [self._classes[label] for label in common]
+        return score(self._truths[part], images[part], self._classes, names).AP50 / 100 if names else np.nan
 
-    def _f1_by_image(self, images: Sequence[Detections], threshold: float) -> np.ndarray:
-        """An image without objects, on which nothing is found, counts as perfect."""
-        values = []
-        for truth, found in zip(self._truths, images, strict=True):
-            empty = truth.difficult.all() and not len(found.above(threshold))
-            values.append(100 if empty else precision_recall([truth], [found], self._classes, threshold)[2])
-        return np.array(values)
+    def _agreement_by_group(self, images: Sequence[Detections]) -> np.ndarray:
+        groups = min(constants.GROUPS, len(images))
+        return np.array([self._agreement(images, slice(first, None, groups)) for first in range(groups)])
+
+    def _f1(self, images: Sequence[Detections], threshold: float) -> float:
+        return precision_recall(self._truths, images, self._classes, threshold)[2] / 100
 
     def _drift(self, sizes: list[float], has: np.ndarray, had: np.ndarray) -> str:
         if not self._wanted.any():
@@ -103,6 +103,9 @@ class Judge:
         threshold = self._threshold(found)
         has, had = self._counts([each.above(self._confident) for each in found]), self._counts(self._plain)
         sizes = [_size_ratio([each.above(threshold) for each in found], own) for own in (self._plain, self._objects)]
-        lead = self._f1_by_image(found, threshold) - self._source_f1
-        count, better, worse = float(has.sum() / max(1, had.sum())), int((lead > 0).sum()), int((lead < 0).sum())
-        return Verdict(self._agreement(found), threshold, sizes[0], count, better, worse, self._drift(sizes, has, had))
+        drift = self._drift(sizes, has, had)
+        if not drift and self._f1(found, threshold) < self._source_f1 - constants.F1_TOLERANCE:
+            drift = "its confident boxes matched the reference less well than the source detector's"
+        lead, count = self._agreement_by_group(found) - self._source_groups, float(has.sum() / max(1, had.sum()))
+        ahead, groups = int((lead > 0).sum()), int(np.isfinite(lead).sum())
+        return Verdict(self._agreement(found), threshold, sizes[0], count, ahead, groups, drift)

@@ -16,15 +16,15 @@ from hf_daod.models.detector import Detector
 
 logger = logging.getLogger(__name__)
 
-_CHANCE = 0.01  # under which a lead in images is called clear
+_CHANCE = 0.05  # under which a lead in groups of images is called clear
 
 
 @dataclass
 class SelectorState:
     chosen_step: int | None = None  # of the stage; None for the source detector
     threshold: float | None = None  # the chosen detector's
-    better: int = 0  # and its calibration images, as in `Verdict`
-    worse: int = 0
+    ahead: int = 0  # and its lead, as in `Verdict`
+    groups: int = 0
     top_agreement: float = 0
     misses: int = 0
     objection: str = ""  # to the latest teacher, if it was not chosen
@@ -59,7 +59,7 @@ class Selector:
         top = self.state.top_agreement
         if verdict.drift:
             return verdict.drift
-        if verdict.agreement < self._judge.source.agreement + MARGIN or verdict.better <= verdict.worse:
+        if verdict.agreement < self._judge.source.agreement + MARGIN:
             return "it was not clearly better than the source detector"
         if verdict.agreement < top - max(TOLERANCE, DOUBT * (1 - top)):
             return "it had fallen behind an earlier one"
@@ -76,7 +76,7 @@ class Selector:
             state.misses = 0 if rising or not state.objection or step == 0 else state.misses + 1
             if not state.objection:
                 state.chosen_step, state.threshold = step, verdict.threshold
-                state.better, state.worse = verdict.better, verdict.worse
+                state.ahead, state.groups = verdict.ahead, verdict.groups
                 self.weights = {key: t.detach().to("cpu", copy=True) for key, t in detector.state_dict().items()}
             values = {name: getattr(verdict, name) for name in ("agreement", "box_size", "box_count")}
             return values | {"source_agreement": self._judge.source.agreement}, state
@@ -98,11 +98,11 @@ class Selector:
             reason = "The export is the source detector, unchanged: without labels, no teacher proved better."
         else:
             name = f"teacher of step {self._first + state.chosen_step:,}"
-            clear = binomtest(state.better, state.better + state.worse, alternative="greater").pvalue < _CHANCE
+            clear = binomtest(state.ahead, state.groups, alternative="greater").pvalue < _CHANCE
             reason = (
                 f"The export is the {name if state.chosen_step else 'detector at the start of teaching'}. Against "
-                f"reference boxes made without labels, it did better than the source detector on {state.better} target "
-                f"images and worse on {state.worse}. That is {'a clear lead' if clear else 'weak evidence'}, "
+                f"reference boxes made without labels, it beat the source detector on {state.ahead} of {state.groups} "
+                f"groups of target images. That is {'a clear lead' if clear else 'weak evidence'}, "
                 "but only labels can measure accuracy."
             )
         if state.objection:

@@ -56,7 +56,7 @@ def selector_of(survey):
 
 def scripted(*agreements, **steps):
     """The source detector agrees to 0.8."""
-    verdicts = (Verdict(value, 0.41, better=30, worse=5) for value in agreements)
+    verdicts = (Verdict(value, 0.41, ahead=7, groups=8) for value in agreements)
     return Selector(lambda: SimpleNamespace(source=Verdict(0.8, 0.3), examine=lambda _: next(verdicts)), **steps)
 
 
@@ -249,3 +249,11 @@ def test_a_run_that_failed_before_any_checkpoint_can_be_corrected_in_place(shape
     with pytest.raises(hf_daod.UserError, match="not finite"):
         adapt(target=shapes, output=tmp_path, select="last", schedule={"learning_rate": 1e38})
     assert adapt(target=shapes, output=tmp_path)["skipped_steps"] == 0
+
+
+def test_self_training_helps_without_adabn(tmp_path):
+    """The detector knows one image size, and meets its shapes half as large again."""
+    target, val = (write_labelled(tmp_path / str(first), range(first, first + 120, 3)) for first in (0, 300))
+    options = {"image_size": 144, "steps": 40, "batch_size": 4, "select": "last", "evaluate_every": 0}
+    summary = adapt("dru", target=target, val=val, output=tmp_path / "run", teacher={"calibrate": False}, **options)
+    assert summary["scores"]["after"]["AP50"] > summary["scores"]["before"]["AP50"] + 20
