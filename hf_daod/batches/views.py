@@ -12,6 +12,7 @@ from hf_daod.batches.augment import Photometry
 from hf_daod.batches.mosaic import Mosaic
 from hf_daod.core.records import Detections, Record
 from hf_daod.core.structures import Size
+from hf_daod.data.cleaning import box_areas
 from hf_daod.data.images import decode
 from hf_daod.models.preprocessing import Preprocessing, size_rule
 
@@ -102,7 +103,7 @@ def make_sample(record: Record, view: View, preprocessing: Preprocessing, seed: 
         resize(pixels, preprocessing),
         Detections(corners.numpy(), objects.labels, objects.scores.astype(np.float32)),
     )
-    objects = objects.only((objects.boxes[:, 2:] > objects.boxes[:, :2]).all(1))
+    objects = objects.only(box_areas(objects.boxes) > 0)
     if mirrored := rng.random() < 0.5 and view.mirror:
         pixels, objects = pixels.flip(2), objects.mirrored()
     if view.mosaic:

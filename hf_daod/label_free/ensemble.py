@@ -23,7 +23,7 @@ from hf_daod.models.preprocessing import Preprocessing
 
 def image_key(pixels: Tensor) -> str:
     """By content, so that names, copies and edits of the data don't matter."""
-    return xxhash.xxh3_64_hexdigest(pixels.permute(1, 2, 0).contiguous().numpy(), seed=pixels.shape[1])
+    return xxhash.xxh3_64_hexdigest(pixels.permute(1, 2, 0).contiguous().numpy().data, seed=pixels.shape[1])
 
 
 @dataclass

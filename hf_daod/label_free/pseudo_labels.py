@@ -28,7 +28,7 @@ def class_thresholds(images: Sequence[Detections], classes: int) -> np.ndarray:
 
 def with_external(found: Detections, external: Detections) -> Detections:
     """Add another model's detections. Where both have an object, whatever its class, the other model's stands."""
-    return Detections.joined([external, found.only(~(overlaps(found, external) > SAME_OBJECT).any(1))])
+    return Detections.joined([external, found.only(overlaps(found, external).max(1, initial=0) <= SAME_OBJECT)])
 
 
 def as_truth(found: Detections, thresholds: np.ndarray) -> Annotations:

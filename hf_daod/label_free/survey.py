@@ -74,7 +74,9 @@ class Survey:
             "reference": enumerate(self.reference),
             "plain": enumerate(self.plain),
         }
-        parts = {name: {key: torch.from_numpy(found.rows()) for key, found in own} for name, own in boxes.items()}
+        parts: dict[str, dict] = {
+            name: {key: torch.from_numpy(found.rows()) for key, found in own} for name, own in boxes.items()
+        }
         parts |= {"pixels": dict(enumerate(self.calibration.pixels)), "statistics": self.statistics}
         parts |= {f"head{index}": head.state_dict() for index, head in enumerate(ensemble.heads)}
         tensors = {f"{name}/{key}": t.contiguous() for name, own in parts.items() for key, t in own.items()}

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import ClassVar, Literal, Protocol, Self, runtime_checkable
+from typing import Any, ClassVar, Literal, Protocol, runtime_checkable
 
 from hf_daod.core.errors import UserError, require
 from hf_daod.core.structures import Size
@@ -31,7 +31,7 @@ class Scale:
 class FollowsScale(Protocol):
     """A group of options that fills in its open values when the run begins."""
 
-    def resolved(self, scale: Scale) -> Self: ...
+    def resolved(self, scale: Scale) -> Any: ...
 
 
 @dataclass(frozen=True)
