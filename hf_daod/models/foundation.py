@@ -7,6 +7,8 @@ from collections.abc import Sequence
 import torch
 import torch.nn.functional as F
 from huggingface_hub.errors import HFValidationError
+from huggingface_hub.utils import httpx
+from safetensors import SafetensorError
 from torch import Tensor
 from transformers import AutoConfig, AutoModel, ImageProcessingMixin
 from transformers.utils import logging as transformers_logging
@@ -25,23 +27,24 @@ class FoundationModel:
         path, verbosity = os.path.expanduser(location), transformers_logging.get_verbosity()
         try:
             config = AutoConfig.from_pretrained(path, trust_remote_code=False)
-            if not (isinstance(getattr(config, "patch_size", None), int) and hasattr(config, "hidden_size")) or hasattr(
-                config, "depths"
-            ):
+            has_patches = isinstance(getattr(config, "patch_size", None), int) and hasattr(config, "hidden_size")
+            if not has_patches or hasattr(config, "depths"):
                 raise ValueError(f"it is a {config.model_type} model")
             self._layers = [max(1, round(depth * config.num_hidden_layers)) for depth in depths]
             config.num_hidden_layers = max(self._layers)
             transformers_logging.set_verbosity_error()  # it would list the weights of those layers
-            self._model = AutoModel.from_pretrained(path, config=config, dtype=torch.float32).to(device).eval()
+            model = AutoModel.from_pretrained(path, config=config, dtype=torch.float32)
             processor = ImageProcessingMixin.get_image_processor_dict(path)[0]
-        except (OSError, HFValidationError) as error:
-            raise Unavailable(f"Could not load {location}: {str(error).splitlines()[0]}") from error
+        except (OSError, HFValidationError, httpx.HTTPError, SafetensorError) as error:
+            reason = str(error).partition("\n")[0] or type(error).__name__
+            raise Unavailable(f"Could not load {location}: {reason}") from error
         except ValueError as error:
             raise UserError(
                 f"--teacher.second_opinion {location} must be a plain vision transformer, such as DINOv2: {error}"
             ) from error
         finally:
             transformers_logging.set_verbosity(verbosity)
+        self._model = model.to(device).eval()
         self.width: int = config.hidden_size
         statistics = torch.tensor([processor["image_mean"], processor["image_std"]], device=device)
         self._mean, self._deviation = statistics[..., None, None]
