@@ -41,7 +41,9 @@ class Ensemble:
     @cached_property
     def _backbone(self) -> FoundationModel:
         try:
-            return load_backbone(self.second_opinion, self.detector.device)
+            # Loading may draw weights that a checkpoint lacks, and a resumed run loads in the middle of another step.
+            with torch.random.fork_rng(devices=[]):
+                return load_backbone(self.second_opinion, self.detector.device)
         except Unavailable as error:
             raise UserError(f"This run began with a second opinion, and needs it to go on. {error}") from error
 
