@@ -33,6 +33,15 @@ def _chunks(samples: Iterable[Sample]) -> Iterator[list[Sample]]:
     return iter(lambda: list(itertools.islice(remaining, _IMAGES_AT_A_TIME)), [])
 
 
+def _each_once(samples: Iterable[Sample]) -> Iterator[Sample]:
+    """A stream of unknown length may start again. Its repeats would pass for independent images."""
+    seen = set()
+    for sample in samples:
+        if (key := image_key(sample.pixels)) not in seen:
+            seen.add(key)
+            yield sample
+
+
 def _backbone(location: str, device: torch.device) -> tuple[FoundationModel | None, str]:
     """And what the summary says of it."""
     if location == NO_SECOND_OPINION:
@@ -70,6 +79,8 @@ def take_survey(
     size = datasets["target"].size
     whole = size is not None and size <= min(constants.MOST_LABELLED_AHEAD, training_images)
     samples = draw_samples(datasets["target"], preprocessing, max(most, training_images * whole), seed)
+    if size is None:
+        samples = _each_once(samples)
     if not (first := list(itertools.islice(samples, count))):
         raise UserError(f"None of {most} random images of --target is readable. Repair or remove them.")
     backbone, outcome = _backbone(options.second_opinion, source.device)
