@@ -5,7 +5,6 @@ convolutions is its BLAS, which on AMD processors runs at less than half oneDNN'
 operators are private to torch: without them, `F.linear` and `F.conv2d` do the work.
 """
 
-import logging
 import platform
 from functools import cache
 from typing import Any
@@ -14,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-logger = logging.getLogger(__name__)
+from hf_daod.models.private_operators import operators_work
 
 _SMALL_PRODUCT = 2**21  # multiply-adds, below which a call to oneDNN costs more than it saves
 ROWS_IN_CACHE = 2048
@@ -22,19 +21,16 @@ ROWS_IN_CACHE = 2048
 Pair = tuple[int, int]
 
 
+def _try_fused_operators() -> None:
+    one = torch.ones(1, 1, 1, 1, dtype=torch.float32, device="cpu")
+    _product(one, one[0, 0], relu=True)
+    _convolution(one, one, None, None, True, (1, 1), (0, 0))
+
+
 @cache
 def _has_fused_operators() -> bool:
-    """They are called once, since a new torch may keep their names and change their arguments."""
-    if not torch.backends.mkldnn.is_available() or platform.machine() not in ("x86_64", "AMD64"):
-        return False
-    one = torch.ones(1, 1, 1, 1, dtype=torch.float32, device="cpu")
-    try:
-        _product(one, one[0, 0], relu=True)
-        _convolution(one, one, None, None, True, (1, 1), (0, 0))
-    except (AttributeError, RuntimeError, TypeError) as error:
-        logger.warning("This torch lacks oneDNN's fused operators, so the CPU may be slower: %s", error)
-        return False
-    return True
+    suitable = torch.backends.mkldnn.is_available() and platform.machine() in ("x86_64", "AMD64")
+    return suitable and operators_work(_try_fused_operators, "oneDNN's fused operators, so the CPU may be slower")
 
 
 def _suits_onednn(x: Tensor) -> bool:
