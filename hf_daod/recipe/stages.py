@@ -180,7 +180,7 @@ class Stages:
             "incidents": asdict(trainer.incidents),
         }
         facts["selection"] = self._hand_on(stage.name, trainer, survey, preprocessing)
-        length = distributed.on_main(lambda: trainer.journal.length)
+        length = distributed.on_main(lambda: trainer.metrics.length)
         self._conclude(stage.name, journal_length=length, **facts)
 
     @explaining_memory()

@@ -76,10 +76,10 @@ class Trainer:
     schedule: Schedule
     span: Span
     config: TrainerConfig
-    journal: MetricsLog
+    metrics: MetricsLog
     checkpoints: Checkpoints
     incidents: Incidents = field(default_factory=Incidents)
-    # Scores for the journal alone. It may give up, with no scores, when the function that it is given returns true.
+    # Scores for the log alone. It may give up, with no scores, when the function that it is given returns true.
     validate: Callable[[Callable[[], bool]], dict[str, float]] | None = None
     selector: Selector | None = None  # None takes the last step
     done: int = 0
@@ -97,7 +97,7 @@ class Trainer:
                 "method": self.learner.method.progress(),
                 "selector": None if self.selector is None else asdict(self.selector.state),
                 "incidents": asdict(self.incidents),
-                "journal_length": self.journal.length,
+                "journal_length": self.metrics.length,
             }
             best = {f"selected/{name}": t for name, t in (self.selector.weights if self.selector else {}).items()}
             self.checkpoints.save(self.span.first + self.done, state, self.learner.tensors() | best)
@@ -113,7 +113,7 @@ class Trainer:
             self._record(self.validate(lambda: False))
 
     def _record(self, values: dict[str, float]) -> None:
-        self.journal.record(self.span.name, self.span.first + self.done, values)
+        self.metrics.record(self.span.name, self.span.first + self.done, values)
 
     @property
     def finished(self) -> bool:
