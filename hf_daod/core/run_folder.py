@@ -1,59 +1,25 @@
 """The layout of a run's output folder."""
 
-from dataclasses import dataclass
 from pathlib import Path
 
 START = "start"  # the detector that a run begins with, kept like the result of a stage before the first
 LAST = "last"  # the last teacher, when another detector was chosen as the export
 
 
-@dataclass(frozen=True)
 class RunFolder:
-    path: Path
-
-    @property
-    def model(self) -> Path:
-        return self.path / "model"
-
-    @property
-    def summary(self) -> Path:
-        return self.path / "summary.json"
-
-    @property
-    def report(self) -> Path:
-        return self.path / "report.html"
-
-    @property
-    def picture(self) -> Path:
-        return self.path / "before_after.png"
-
-    @property
-    def config(self) -> Path:
-        return self.path / "config.yaml"
-
-    @property
-    def record(self) -> Path:
-        return self.path / "run.json"
-
-    @property
-    def metrics(self) -> Path:
-        return self.path / "metrics.jsonl"
-
-    @property
-    def checkpoints(self) -> Path:
-        return self.path / "checkpoints"
-
-    @property
-    def ledger(self) -> Path:
-        return self.path / ".written"
-
-    @property
-    def logs(self) -> Path:
-        return self.path / "logs"
-
-    @property
-    def stages(self) -> Path:
-        return self.path / "stages"
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.model = path / "model"
+        self.summary = path / "summary.json"
+        self.report = path / "report.html"
+        self.picture = path / "before_after.png"
+        self.config = path / "config.yaml"
+        self.record = path / "run.json"
+        self.metrics = path / "metrics.jsonl"
+        self.checkpoints = path / "checkpoints"
+        self.ledger = path / ".written"
+        self.logs = path / "logs"
+        self.stages = path / "stages"
 
     def survey(self, stage: str) -> Path:
         return self.stages / f"{stage}-survey.safetensors"

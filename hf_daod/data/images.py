@@ -6,7 +6,7 @@ import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import IO
 
 import numpy as np
 from PIL import ExifTags, Image, ImageFile, TiffImagePlugin, UnidentifiedImageError
@@ -49,14 +49,6 @@ class UnsupportedImage(UnreadableImage):
     """An image of a kind that Pillow doesn't decode."""
 
 
-class Header(NamedTuple):
-    """What an image file says before its pixels."""
-
-    width: int  # as displayed
-    height: int
-    orientation: int  # EXIF's, 1 to 8; from 5 on, the stored width and height are exchanged
-
-
 def is_image_name(name: str) -> bool:
     """Whether a path with forward slashes names an image, and not a file that an operating system left beside one."""
     return name.lower().endswith(IMAGE_SUFFIXES) and is_visible(name)
@@ -92,13 +84,13 @@ def image_size(record: Record) -> tuple[int, int]:
     return read_header(image_content(record), record.name)[:2]
 
 
-def read_header(source: str | Path | bytes, name: str) -> Header:
-    """The header of a file or of its content. `name` is for the error."""
+def read_header(source: str | Path | bytes, name: str) -> tuple[int, int, int]:
+    """The width and height as displayed, and EXIF's orientation, of a file or its content. `name` is for the error."""
     with _opened(source, name) as (image, _):
         orientation = _orientation(image)
-        # Pillow gives a TIFF's size as displayed, and any other's as stored.
+        # Orientations from 5 to 8 exchange the sides. Pillow gives a TIFF's size as displayed, and others' as stored.
         width, height = image.size[::-1] if orientation >= 5 and image.format != "TIFF" else image.size
-    return Header(width, height, orientation)
+    return width, height, orientation
 
 
 def read_values(path: str) -> np.ndarray:

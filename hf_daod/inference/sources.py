@@ -5,7 +5,6 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache
-from typing import NamedTuple
 
 from hf_daod.core.errors import UserError
 from hf_daod.core.records import Dataset, Record
@@ -15,14 +14,6 @@ from hf_daod.data.opening import open_dataset
 from hf_daod.data.options import DataOptions
 
 logger = logging.getLogger(__name__)
-
-
-class Numbered(NamedTuple):
-    """Images with the data's ids, and the data's id and name for each of the model's classes."""
-
-    images: Dataset
-    category_ids: Sequence[int | str]
-    category_names: Sequence[str]
 
 
 class _Renumbered(MappedDataset):
@@ -41,9 +32,12 @@ class _Renumbered(MappedDataset):
 
 def with_own_ids(
     images: Dataset, location: str, options: DataOptions, classes: Sequence[str], class_map: ClassMap
-) -> Numbered:
-    """Only label files know ids, but bad ones stop nothing."""
-    unnumbered = Numbered(images, range(1, len(classes) + 1), classes)
+) -> tuple[Dataset, Sequence[int | str], Sequence[str]]:
+    """Images with the data's ids, and the data's id and name for each of the model's classes.
+
+    Only label files know ids, but bad ones stop nothing.
+    """
+    unnumbered = images, range(1, len(classes) + 1), classes
     try:
         labelled = open_dataset(location, options, partly_labelled=True, log=False)
         if not labelled.classes:
@@ -52,13 +46,12 @@ def with_own_ids(
     except UserError as error:
         logger.warning("Numbering the model's classes from 1, in place of the data's own ids. %s", error)
         return unnumbered
-    names = dict(zip(category_ids, classes, strict=True)) | dict(
-        zip(labelled.category_ids, labelled.classes, strict=True)
-    )
+    names = dict(zip(category_ids, classes, strict=True))
+    names |= zip(labelled.category_ids, labelled.classes, strict=True)
     if isinstance(labelled, IndexedDataset):  # a stream's rows carry their ids
         same_files = Counter(record.image for record in images) == Counter(record.image for record in labelled)
         images = labelled if same_files else _Renumbered(images, labelled)  # a label file has its own order
-    return Numbered(images, category_ids, [names[id_] for id_ in category_ids])
+    return images, category_ids, [names[id_] for id_ in category_ids]
 
 
 def with_distinct_ids(records: Iterable[Record]) -> Iterator[Record]:

@@ -88,6 +88,9 @@ class Detector(nn.Module):
     ) -> None:
         super().__init__()
         self.stock, self.dropout, self.from_scratch, self.execution = stock, dropout, from_scratch, execution
+        self.width: int = stock.config.d_model
+        self.levels: int = stock.config.num_feature_levels
+        self.backbone_channels: int = stock.model.backbone.intermediate_channel_sizes[-1]
         network = stock.model.backbone.model
         stock.requires_grad_(True)
         if from_scratch:
@@ -112,18 +115,6 @@ class Detector(nn.Module):
     @threshold.setter
     def threshold(self, value: float) -> None:
         self.stock.config.detection_threshold = value
-
-    @property
-    def width(self) -> int:
-        return self.stock.config.d_model
-
-    @property
-    def levels(self) -> int:
-        return self.stock.config.num_feature_levels
-
-    @property
-    def backbone_channels(self) -> int:
-        return self.stock.model.backbone.intermediate_channel_sizes[-1]
 
     @property
     def device(self) -> torch.device:

@@ -3,8 +3,9 @@
 import os
 import signal
 import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from types import FrameType
-from typing import Any
 
 # SIGKILL ends a launcher but not its processes, which would train on unseen and hold the output folder. It is noted
 # on import, since by the time that a stage begins, the parent may already be whatever adopts orphans.
@@ -15,27 +16,20 @@ class Interrupted(KeyboardInterrupt):
     """The run was asked to stop, and has saved itself."""
 
 
-class StopRequests:
-    """A context in which the first signal only sets `requested`. A second Ctrl-C stops at once."""
+@contextmanager
+def stop_requests() -> Iterator[Callable[[], bool]]:
+    """Yield a function that tells whether a signal has come. A second Ctrl-C stops at once."""
+    received: set[int] = set()
 
-    def __init__(self) -> None:
-        self._signals: set[int] = set()
-        self._previous: dict[int, Any] = {}
-
-    @property
-    def requested(self) -> bool:
-        return bool(self._signals) or _LAUNCHER not in (None, os.getppid())
-
-    def _handle(self, number: int, frame: FrameType | None) -> None:
-        if number == signal.SIGINT and number in self._signals:
+    def handle(number: int, frame: FrameType | None) -> None:
+        if number == signal.SIGINT and number in received:
             raise KeyboardInterrupt
-        self._signals.add(number)
+        received.add(number)
 
-    def __enter__(self) -> "StopRequests":
-        if threading.current_thread() is threading.main_thread():
-            self._previous = {number: signal.signal(number, self._handle) for number in (signal.SIGINT, signal.SIGTERM)}
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        for number, handler in self._previous.items():
+    handled = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    previous = {number: signal.signal(number, handle) for number in handled}
+    try:
+        yield lambda: bool(received) or _LAUNCHER not in (None, os.getppid())
+    finally:
+        for number, handler in previous.items():
             signal.signal(number, handler)

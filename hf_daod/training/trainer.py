@@ -18,7 +18,7 @@ from hf_daod.label_free.constants import CHECKS
 from hf_daod.label_free.selection import Selector
 from hf_daod.method import Step
 from hf_daod.training.checkpoints import Checkpoint, Checkpoints
-from hf_daod.training.interrupts import Interrupted, StopRequests
+from hf_daod.training.interrupts import Interrupted, stop_requests
 from hf_daod.training.learner import Learner
 from hf_daod.training.metrics_log import MetricsLog, progress_bar
 from hf_daod.training.optimization import Schedule
@@ -168,20 +168,20 @@ class Trainer:
             )
         logger.warning("Skipping a batch at step %d. Not finite: %s.", self.done + 1, causes)
 
-    def _assess(self, stop: StopRequests) -> None:
+    def _assess(self, stop_requested: Callable[[], bool]) -> None:
         """The selector decides first, and never sees the scores on labelled images."""
         done, tenth = self.done, math.ceil(self.span.steps / 10)
         if self.selector is not None and (self.finished or done % math.ceil(self.span.steps / CHECKS) == 0):
             self._record(self.selector.check(self.learner.method.exported, done, self.span.steps))
         every = tenth if self.config.evaluate_every is None else self.config.evaluate_every
         if self.validate is not None and (self.finished or (every and done % every == 0)):
-            self._record(self.validate(lambda: stop.requested))
+            self._record(self.validate(stop_requested))
 
     def run(self) -> None:
         """Train to the end of the stage, where there is always a checkpoint."""
         config, streak, saved_at = self.config, 0, time.monotonic()
         with (
-            StopRequests() as stop,
+            stop_requests() as stop_requested,
             closing(self.loader.draws(self.positions[-1])) as draws,
             progress_bar(self.span.name, self.done, self.span.steps) as show,
         ):
@@ -191,12 +191,12 @@ class Trainer:
                 streak = 0 if taken else streak + 1
                 if taken:
                     show(self.done, step.logs["loss/total"])
-                    self._assess(stop)
+                    self._assess(stop_requested)
                 else:
                     self._complain(step, streak)
                 # Clocks, signals and bad files differ between processes, and what they do about them must not.
                 late = time.monotonic() - saved_at > 60 * config.checkpoint_minutes
-                flags: Any = torch.tensor([stop.requested, late, bool(draw.unreadable)], dtype=torch.int32)
+                flags: Any = torch.tensor([stop_requested(), late, bool(draw.unreadable)], dtype=torch.int32)
                 stopping, late, unreadable = distributed.largest(flags).tolist()
                 if unreadable:
                     self._note_unreadable(draw)
