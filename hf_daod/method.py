@@ -1,7 +1,6 @@
 """The seam between the trainer and a method: `Method`, and the `Step` that it is handed."""
 
 import heapq
-from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,6 +9,7 @@ from torch import Tensor, nn
 
 from hf_daod import distributed
 from hf_daod.batches.views import View
+from hf_daod.core.grouping import grouped
 from hf_daod.core.structures import Batch
 from hf_daod.label_free.survey import Survey, SurveyOptions
 from hf_daod.models.detector import Detector
@@ -39,10 +39,7 @@ class Step:
 
     def reduce(self) -> None:
         """Complete the sums, with one transfer from the device and one exchange between processes."""
-        by_device = defaultdict(list)
-        for name, value in self._counted.items():
-            by_device[value.device.type].append(name)
-        if by_device:
+        if by_device := grouped((value.device.type, name) for name, value in self._counted.items()):
             rows = (torch.cat([self._counted[name].flatten() for name in group]) for group in by_device.values())
             sums = distributed.total(torch.cat([row.cpu().double() for row in rows]))
             names = [name for group in by_device.values() for name in group]

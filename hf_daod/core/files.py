@@ -1,5 +1,6 @@
 """Writes that leave the old version or the new one, never a part of either."""
 
+import hashlib
 import os
 import shutil
 from collections.abc import Iterator
@@ -10,11 +11,6 @@ import xxhash
 from safetensors import SafetensorError
 
 from hf_daod.core.errors import UserError
-
-
-def _flush(path: Path) -> None:
-    with path.open("rb+") as file:
-        os.fsync(file.fileno())
 
 
 def _flush_names(folder: Path) -> None:
@@ -41,13 +37,6 @@ def remove_draft_of(path: Path) -> None:
     shutil.rmtree(path.with_name(_scratch_name(path.name)), ignore_errors=True)
 
 
-def _remove(path: Path) -> None:
-    if path.is_dir():
-        shutil.rmtree(path)
-    else:
-        path.unlink(missing_ok=True)
-
-
 @contextmanager
 def explaining_writes(path: Path) -> Iterator[None]:
     try:
@@ -65,17 +54,18 @@ def scratch_folder(beside: Path, named: Path | None = None) -> Iterator[Path]:
     scratch = beside.with_name(_scratch_name(beside.name))
     try:
         with explaining_writes(named or beside):
-            _remove(scratch)
+            remove_draft_of(beside)
             scratch.mkdir(parents=True)
             yield scratch
     finally:
-        shutil.rmtree(scratch, ignore_errors=True)
+        remove_draft_of(beside)
 
 
 def _settle(file: Path) -> None:
     with suppress(OSError):  # safetensors' files are private whatever the umask, which the folder has obeyed
         file.chmod(file.parent.stat().st_mode & 0o666)
-    _flush(file)
+    with file.open("rb+") as opened:
+        os.fsync(opened.fileno())
 
 
 def move_flushed(file: Path, place: Path) -> None:
@@ -101,11 +91,8 @@ def atomic(path: Path) -> Iterator[Path]:
 
 
 def file_digest(path: Path) -> str:
-    digest = xxhash.xxh3_128()
     with path.open("rb") as file:
-        for block in iter(lambda: file.read(2**20), b""):
-            digest.update(block)
-    return digest.hexdigest()
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
 
 
 def write_text(path: Path, text: str) -> None:

@@ -1,7 +1,8 @@
-"""Values by key."""
+"""Values by key, or in runs of one length."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from itertools import islice
 from typing import TypeVar
 
 Key = TypeVar("Key")
@@ -14,3 +15,9 @@ def grouped(pairs: Iterable[tuple[Key, Value]]) -> dict[Key, list[Value]]:
     for key, value in pairs:
         groups[key].append(value)
     return dict(groups)
+
+
+def batched(values: Iterable[Value], length: int) -> Iterator[list[Value]]:
+    """The last may be shorter. itertools has this only from Python 3.12."""
+    remaining = iter(values)
+    return iter(lambda: list(islice(remaining, length)), [])

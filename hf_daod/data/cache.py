@@ -6,6 +6,7 @@ import os
 import tempfile
 import zipfile
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -28,12 +29,10 @@ def cached_arrays(kind: str, files: Sequence[str], derive: Callable[[], Arrays])
     key = hashlib.sha256(os.fsencode("\0".join(files))).hexdigest()[:32]
     entry = cache_folder() / "labels" / f"{kind}-{key}.npz"
     state = _state_of(files)  # taken first, so that a file edited while it is read is read again next time
-    try:
-        with open(entry, "rb") as file, np.load(file, allow_pickle=False) as stored:
-            if stored["state"] == state:
-                return {name: stored[name] for name in stored.files if name != "state"}
-    except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile):
-        pass  # absent or damaged
+    absent_or_damaged = suppress(OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile)
+    with absent_or_damaged, open(entry, "rb") as file, np.load(file, allow_pickle=False) as stored:
+        if stored["state"] == state:
+            return {name: stored[name] for name in stored.files if name != "state"}
     logger.info("Reading %s from %d files, such as %s. The result is cached.", kind, len(files), files[0])
     arrays = derive()
     try:

@@ -5,7 +5,7 @@ import math
 import os
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
@@ -107,10 +107,8 @@ def read_xml(path: str) -> ElementTree.Element:
 
 def parse_numbers(words: Sequence[str], where: str) -> list[float]:
     """Finite numbers. `where` names the file and line."""
-    try:
+    with suppress(ValueError):
         numbers = list(map(float, words))
         if all(map(math.isfinite, numbers)):
             return numbers
-    except ValueError:
-        pass
     raise UserError(f"{where}: expected numbers such as 0.25, but found '{' '.join(words)[:80]}'. Correct them.")

@@ -44,7 +44,7 @@ class Tree:
 
     def by_folder(self, suffix: str) -> dict[str, list[str]]:
         """The files with this suffix in each folder that has any."""
-        return grouped((path.rpartition("/")[0], path) for path in self.ending(suffix))
+        return grouped((folder_of(path), path) for path in self.ending(suffix))
 
     def folders_of(self, path: str) -> list[str]:
         """The names of the folders between the root and a file."""

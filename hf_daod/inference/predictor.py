@@ -1,7 +1,5 @@
 """A detector's detections on many images, in their order and in bounded memory."""
 
-import itertools
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
@@ -16,6 +14,7 @@ from hf_daod.batches.collation import normalise, to_unit
 from hf_daod.batches.prefetch import prefetched
 from hf_daod.batches.views import read_pixels, resize
 from hf_daod.core.boxes import to_corners
+from hf_daod.core.grouping import batched, grouped
 from hf_daod.core.records import Detections, Record
 from hf_daod.core.structures import Images, Predictions, Size
 from hf_daod.models.detector import Detector
@@ -67,29 +66,22 @@ def in_batches(
     work: Callable[[Images], Iterable[T]], pixels: Sequence[Tensor], preprocessing: Preprocessing, device: torch.device
 ) -> list[T]:
     """`work`'s result for each resized uint8 image, in their order. A batch has no padding, which would change it."""
-    by_size, results = defaultdict(list), dict[int, T]()
-    for index, image in enumerate(pixels):
-        by_size[image.shape[1:]].append(index)
-    for size, indices in by_size.items():
+    results: dict[int, T] = {}
+    for size, indices in grouped((image.shape[1:], index) for index, image in enumerate(pixels)).items():
         count = max(1, _BATCH_PIXELS.get(device.type, _ACCELERATOR_BATCH_PIXELS) // size.numel())
-        for batch in (indices[start : start + count] for start in range(0, len(indices), count)):
+        for batch in batched(indices, count):
             images = normalise([to_unit(pixels[index], device) for index in batch], preprocessing)
             results |= zip(batch, work(images), strict=True)
     return [results[index] for index in range(len(pixels))]
 
 
 def detect(
-    detector: Detector,
-    preprocessing: Preprocessing,
-    records: Iterable[Record],
-    workers: int = 2,
-    all_above: float = 1.0,
+    detector: Detector, preprocessing: Preprocessing, records: Iterable[Record], all_above: float = 1.0
 ) -> Iterator[Result]:
     """In float32 on the detector's device, which must be in evaluation mode."""
-    remaining = iter(records)
-    chunks = iter(lambda: list(itertools.islice(remaining, _IMAGES_AT_A_TIME)), [])
+    chunks = batched(records, _IMAGES_AT_A_TIME)
     jobs = ((chunk, [partial(_load, record, preprocessing) for record in chunk]) for chunk in chunks)
-    with closing(prefetched(jobs, workers, ahead=1)) as loaded:
+    with closing(prefetched(jobs, workers=2, ahead=1)) as loaded:
         for chunk, images in loaded:
             sizes, pixels = zip(*images, strict=True)
             found = in_batches(

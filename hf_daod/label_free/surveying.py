@@ -10,6 +10,7 @@ from torch import Tensor
 
 from hf_daod.batches.views import Sample
 from hf_daod.core.errors import UserError
+from hf_daod.core.grouping import batched
 from hf_daod.core.records import Dataset, Detections
 from hf_daod.inference.tta import allowed_views
 from hf_daod.label_free import constants
@@ -26,11 +27,6 @@ from hf_daod.models.preprocessing import Preprocessing
 logger = logging.getLogger(__name__)
 
 _IMAGES_AT_A_TIME = 16  # beyond the calibration set, only tokens and boxes are kept
-
-
-def _chunks(samples: Iterable[Sample]) -> Iterator[list[Sample]]:
-    remaining = iter(samples)
-    return iter(lambda: list(itertools.islice(remaining, _IMAGES_AT_A_TIME)), [])
 
 
 def _each_once(samples: Iterable[Sample]) -> Iterator[Sample]:
@@ -96,7 +92,7 @@ def take_survey(
     keys, found, tokens = list[str](), list[Detections](), list[Tensor]()
     if backbone is not None:
         logger.info("Fitting a second opinion on the tokens of %s.", options.second_opinion)
-    for chunk in _chunks(itertools.islice(itertools.chain(first, samples), most)):
+    for chunk in batched(itertools.islice(itertools.chain(first, samples), most), _IMAGES_AT_A_TIME):
         pixels = [sample.pixels for sample in chunk]
         keys += map(image_key, pixels)
         found += ensemble.detect_augmented(pixels)
@@ -109,7 +105,7 @@ def take_survey(
         found, reference = fitting.merged(ensemble.heads), fitting.reference(reference)
     ensemble.known = dict(zip(keys, found, strict=True))
 
-    for chunk in _chunks(samples if whole and (options.tta or ensemble.heads) else ()):
+    for chunk in batched(samples if whole and (options.tta or ensemble.heads) else (), _IMAGES_AT_A_TIME):
         pixels = [sample.pixels for sample in chunk]
         ensemble.known |= zip(map(image_key, pixels), ensemble.compute(pixels), strict=True)
 

@@ -44,9 +44,8 @@ def geometry_of(canvas: Size, sizes: tuple[Size, ...], shapes: tuple[Size, ...],
         tuple((_cells_inside(h, canvas[0], height), _cells_inside(w, canvas[1], width)) for h, w in sizes)
         for height, width in shapes
     )
-    inside = torch.tensor(extents).to(device, non_blocking=True)[
-        :, : len(sizes) if padded else 1
-    ]  # (levels, images, 2)
+    rows = len(sizes) if padded else 1
+    inside = torch.tensor(extents).to(device, non_blocking=True)[:, :rows]  # (levels, images, 2)
     masks = tuple(
         (torch.arange(height, device=device)[:, None] < level[:, 0, None, None])
         & (torch.arange(width, device=device) < level[:, 1, None, None])

@@ -49,10 +49,8 @@ def without_by_products(images: list[str], beside: list[str], tree: Tree) -> lis
 def group_by_split(paths: Iterable[str], tree: Tree) -> dict[str, list[str]]:
     """Files by the split that their folders name. One such folder among others (`car`, `train`) makes no split."""
     paths = list(paths)
-    split_of = {
-        folder: split_of_folders(tree.folders_of(f"{folder}/")) for folder in {p.rpartition("/")[0] for p in paths}
-    }
-    groups = grouped((split_of[path.rpartition("/")[0]], path) for path in paths)
+    split_of = {folder: split_of_folders(tree.folders_of(f"{folder}/")) for folder in set(map(folder_of, paths))}
+    groups = grouped((split_of[folder_of(path)], path) for path in paths)
     if NO_SPLIT in groups and len(groups) <= 2:
         return {NO_SPLIT: paths}
     groups.pop(NO_SPLIT, None)

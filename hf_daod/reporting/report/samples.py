@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 
@@ -52,11 +53,9 @@ def take_samples(dataset: Dataset, preprocessing: Preprocessing, count: int, dev
     samples, pixels = [], 0
     try:
         for record in islice(_candidates(dataset), _MOST_TRIED):
-            try:
+            with suppress(UnreadableImage):
                 samples.append(Sample(record, resize(read_pixels(record), preprocessing)))
-            except UnreadableImage:
-                continue
-            pixels += samples[-1].pixels[0].numel()
+                pixels += samples[-1].pixels[0].numel()
             if len(samples) == count or (device.type == "cpu" and pixels >= _CPU_PIXELS):
                 break
     except UserError as error:
