@@ -73,8 +73,7 @@ def describe_problem(problem: str, count: int, files: Sequence[str]) -> str:
     return f"{problem}: {count:,}" + (f" ({', '.join(files)}{', ...' * (count > len(files))})" if files else "")
 
 
-def log_problems(name: str, problems: Mapping[str, int], files: Mapping[str, Sequence[str]] | None = None) -> None:
+def log_problems(name: str, problems: Mapping[str, int], files: Mapping[str, Sequence[str]]) -> None:
     """One line for all that was wrong with a dataset."""
-    named = files or {}
-    if lines := [describe_problem(each, problems[each], named.get(each, ())[:_FILES_LOGGED]) for each in problems]:
+    if lines := [describe_problem(each, problems[each], files.get(each, ())[:_FILES_LOGGED]) for each in problems]:
         logger.warning("%s: %s.", name, "; ".join(lines))

@@ -73,7 +73,7 @@ def _read(path: str, classes: Sequence[str], class_map: ClassMap, threshold: flo
     boxes = pixel_corners(annotations, where)
     refuse_corners(boxes, sizes, where)
     boxes, sound = clean_boxes(boxes, sizes, problems)
-    log_problems(where, problems)
+    log_problems(where, problems, files={})
     found = Detections(boxes / np.tile(sizes, 2), labels, scores)
     kept = np.flatnonzero(sound & (labels != NO_CLASS) & (scores > threshold))
     return dict(zip(by_name, found.by_image(owners, kept, len(by_name)), strict=False))

@@ -54,12 +54,6 @@ def read_lines(path: str | Path) -> Iterator[tuple[int, str]]:
     return ((number, text) for number, line in enumerate(read_text(path).splitlines(), 1) if (text := line.strip()))
 
 
-def read_json(path: str | Path, shape: Any, description: str) -> Any:
-    """A JSON file as `shape`, a type that msgspec knows. Fields outside the shape take no memory."""
-    with within_memory(path):
-        return _decode_json(read_bytes(path, MAX_JSON_BYTES), path, shape, description)
-
-
 @contextmanager
 def within_memory(path: str | Path) -> Iterator[None]:
     """Name the file if reading it exhausts the memory."""
@@ -69,10 +63,13 @@ def within_memory(path: str | Path) -> Iterator[None]:
         raise UserError(f"There is too little memory to read {path}. Divide it, or allow more memory.") from None
 
 
-def _decode_json(content: bytes, path: str | Path, shape: Any, description: str) -> Any:
-    start = len(codecs.BOM_UTF8) if content.startswith(codecs.BOM_UTF8) else 0
+def read_json(path: str | Path, shape: Any, description: str) -> Any:
+    """A JSON file as `shape`, a type that msgspec knows. Fields outside the shape take no memory."""
     try:
-        return msgspec.json.decode(memoryview(content)[start:], type=shape, strict=False)
+        with within_memory(path):
+            content = read_bytes(path, MAX_JSON_BYTES)
+            start = len(codecs.BOM_UTF8) if content.startswith(codecs.BOM_UTF8) else 0
+            return msgspec.json.decode(memoryview(content)[start:], type=shape, strict=False)
     except msgspec.ValidationError as error:
         raise UserError(
             f"{path} doesn't fit {description}: {error}. Correct it, or check the file's format."

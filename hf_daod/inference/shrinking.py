@@ -19,8 +19,8 @@ _MANY = 0.1  # a share of the objects
 _STEEP_SHRINKING = 10  # times; without labels, this alone is told
 
 
-def warn_of_shrinking(dataset: Dataset, preprocessing: Preprocessing) -> str | None:
-    """Log and give a sentence if resizing leaves too little of the objects in the first images."""
+def warn_of_shrinking(dataset: Dataset, preprocessing: Preprocessing) -> None:
+    """Log a sentence if resizing leaves too little of the objects in the first images."""
     factors, sides = list[float](), [np.empty(0)]
     for record in islice(dataset, _IMAGES_JUDGED):
         if factors and callable(record.image) and not record.size:
@@ -36,10 +36,8 @@ def warn_of_shrinking(dataset: Dataset, preprocessing: Preprocessing) -> str | N
     elif not len(tiny) and factor >= _STEEP_SHRINKING:
         effect = f"objects under {_TINY_SIDE * factor:.0f} pixels become too small to be found"
     else:
-        return None
-    warning = (
+        return
+    logger.warning(
         f"The images of {dataset.name} shrink {factor:.3g} times to the model's input size, and {effect}. "
         "Cut the images into tiles, or train with a larger --image_size."
     )
-    logger.warning("%s", warning)
-    return warning

@@ -11,13 +11,8 @@ logger = logging.getLogger(__name__)
 _CHANGED_DEFAULTS = (
     *("teacher.tta", "teacher.second_opinion", "teacher.mosaic", "teacher.threshold", "teacher.nms"),
     *("teacher.calibrate", "dru.masked_view", "dru.historical_loss", "dru.dynamic", "dru.teacher_interval"),
-    *(
-        "retraining.enabled",
-        "thresholds.dynamic",
-        "mae.enabled",
-        "mae.stage",
-    ),
-    *("schedule.learning_rate", "optimizer.slow_factor"),
+    *("retraining.enabled", "thresholds.dynamic", "mae.enabled", "mae.stage"),
+    *("schedule.learning_rate", "optimizer.slow_factor", "mirror"),
     *("discriminators.backbone", "discriminators.encoder", "discriminators.decoder"),
 )
 
@@ -34,15 +29,9 @@ def migrated_settings(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def migrated_record(record: dict[str, Any]) -> dict[str, Any]:
-    record = record if record["format_version"] > 1 else _from_format_1(record)
-    if "mirror" in record["requested"]:
+    if record["format_version"] > 1:
         return record
-    always = {"mirror": True}  # before there was an option
-    return record | {name: record.get(name, {}) | always for name in ("requested", "kept_defaults")}
-
-
-def _from_format_1(record: dict[str, Any]) -> dict[str, Any]:
-    requested = migrated_settings(record["requested"])
+    requested = migrated_settings(record["requested"]) | {"mirror": True}  # always, before there was an option
     if "teacher" in requested and (looks := record["requested"]["teacher"].get("looks")):
         logger.info("This run's --teacher.looks %s is now --teacher.tta %s.", looks, str(looks != "whole").lower())
     kept = {flag: value for flag, value in by_flag(requested).items() if flag in _CHANGED_DEFAULTS}

@@ -4,7 +4,7 @@ import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field, fields, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -57,13 +57,10 @@ class RunRecord:
 
     @classmethod
     def begin(cls, recipe: Recipe, steps: dict[str, int], scale: Scale, classes: tuple[str, ...]) -> "RunRecord":
-        groups = {option.name: getattr(recipe, option.name) for option in fields(recipe)}
-        resolved = {
-            name: asdict(group.resolved(scale)) for name, group in groups.items() if isinstance(group, FollowsScale)
-        }
-        return cls(
-            recipe.name, settings_of(recipe), resolved, steps, dict(steps), distributed.world_size(), list(classes)
-        )
+        groups = {name: group for name, group in vars(recipe).items() if isinstance(group, FollowsScale)}
+        resolved = {name: asdict(group.resolved(scale)) for name, group in groups.items()}
+        processes = distributed.world_size()
+        return cls(recipe.name, settings_of(recipe), resolved, steps, dict(steps), processes, list(classes))
 
     @classmethod
     def read(cls, folder: RunFolder) -> "RunRecord | None":

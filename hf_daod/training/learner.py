@@ -87,17 +87,16 @@ class Learner:
         step.logs |= {name: step[name] for name in names}
         loss, norm = sum(step[name] for name in names), self.optimizer.clip()
         step.logs |= {"loss/total": loss, "gradient_norm": norm, "learning_rate": rate}
-        finite = math.isfinite(loss) and math.isfinite(norm)
-        if finite:
-            self.optimizer.step(rate)
-        else:
+        if not (math.isfinite(loss) and math.isfinite(norm)):
             for buffer, before in statistics.items():
                 buffer.copy_(before)
+            self.optimizer.clear()
+            return False
+        self.optimizer.step(rate)
         self.optimizer.clear()
-        if finite:
-            with self.inference():
-                self.method.after_step(step)
-        return finite
+        with self.inference():
+            self.method.after_step(step)
+        return True
 
     def _weights(self) -> dict[str, Tensor]:
         """Unlike `state_dict`, this has a shared head once."""

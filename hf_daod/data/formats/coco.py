@@ -91,7 +91,8 @@ def _read(files: list[str], split: str, tree: Tree, options: DataOptions, labels
     file = only_file(files)
     content = read_json(file, _Labels if labels else _Images, "COCO's format")
     # COCO's evaluation breaks ties between scores by image id, so this order gives its numbers exactly.
-    order = sorted(range(len(content.images)), key=lambda row: _id_order(content.images[row].id))
+    ids = [image.id for image in content.images]
+    order = sorted(range(len(ids)), key=lambda row: (isinstance(ids[row], str), ids[row]))
     images = [content.images[row] for row in order]
     rows = rows_by_id([image.id for image in images], "images", file)
     attributes = {}
@@ -106,10 +107,6 @@ def _read(files: list[str], split: str, tree: Tree, options: DataOptions, labels
         attributes=attributes,
         label_file=file,
     )
-
-
-def _id_order(id_: int | str) -> tuple[bool, int | str]:
-    return isinstance(id_, str), id_
 
 
 def _attributes(image: dict[str, Any]) -> dict[str, Any]:

@@ -66,17 +66,14 @@ def _find_loose(tree: Tree, name_files: list[str]) -> Readers:
     labelled_folders = {folder_of(image) for image, file in pairs.items() if file}
     if not labelled_folders:
         return {}
-    name_files = name_files or _name_files_above(tree)
+    if not name_files:  # as for a split's own folder, such as `train` in Roboflow's export
+        above = (tree.root.parent / name for name in ("data.yaml", "classes.txt"))
+        name_files = [str(file) for file in above if file.is_file()][:1]
     if lists := {stem_of(file): file for file in texts if split_role(stem_of(file))}:
         return {split: partial(_read_list, file, split, tree, name_files) for split, file in lists.items()}
     # Where a folder has labels, an image without its file is an empty scene.
     pairs |= {image: "" for image, file in pairs.items() if not file and folder_of(image) in labelled_folders}
     return paired_readers(pairs, tree, partial(_read_labels, name_files=name_files))
-
-
-def _name_files_above(tree: Tree) -> list[str]:
-    """For a split's own folder, as `train` in Roboflow's export."""
-    return [str(file) for name in ("data.yaml", "classes.txt") if (file := tree.root.parent / name).is_file()][:1]
 
 
 def _read_entry(config: str, settings: dict[str, Any], split: str, labels: bool) -> Listing:

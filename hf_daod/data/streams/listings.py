@@ -62,7 +62,10 @@ class ImageFolder(Listing):
         super().__init__(store, splits, options)
         self.format = format
         indexes = {str(folder / FOLDER_INDEX) for path in self.files for folder in PurePosixPath(path).parents}
-        listed = dict(entry for index in sorted(indexes & store.sizes.keys()) for entry in self._entries(index))
+        listed = {}
+        for index in sorted(indexes & store.sizes.keys()):
+            for where, name, fields in read_entries(store.read(index), store.where(index)):
+                listed[_listed_file(store, posixpath.dirname(index), name, where)] = fields
         self.labelled = labels and self.has_objects(sorted({name for fields in listed.values() for name in fields}))
         paths = list(compress(self.files, fog_mask(self.files, options.fog, labels, Path(store.name))))
         if self.labelled and (unlisted := [path for path in paths if path not in listed]):
@@ -74,10 +77,6 @@ class ImageFolder(Listing):
             self._add(Row(path, store.image(path), own_id(fields), objects, stated_size(fields)), fields)
         if labels and not self.labelled and (ignored := list(filter(is_label_file, store.sizes))):
             self.unused[_NOT_STREAMED] = ignored
-
-    def _entries(self, index: str) -> Iterator[tuple[str, dict[str, Any]]]:
-        for where, name, fields in read_entries(self.store.read(index), self.store.where(index)):
-            yield _listed_file(self.store, posixpath.dirname(index), name, where), fields
 
 
 class _Samples(msgspec.Struct):

@@ -35,9 +35,10 @@ class Parquet(Layout):
         self._footer = lru_cache(_MOST_FOOTERS)(self._read_footer)
         with self._opened(self.files[0]) as file:
             schema = file.schema_arrow
+        self._label_path = (options.objects_column, options.category_column)
         self.labelled = labels and self.has_objects(schema.names)
         if self.labelled:
-            self.declared_classes = self._label_names(schema)
+            self.declared_classes = _class_label(schema, self._label_path)
         self._image = self._image_column(schema)
         self._columns = [self._image, *({"image_id"} & set(schema.names))] + [options.objects_column] * self.labelled
         self._attributes = {name: self._attribute_path(schema, name) for name in self.filter.conditions}
@@ -52,7 +53,7 @@ class Parquet(Layout):
         with self._opened(path) as file:
             if missing := set(self._columns) - set(file.schema_arrow.names):
                 raise UserError(f"{self.store.where(path)} lacks the other files' {', '.join(missing)}. Move it away.")
-            names = self._label_names(file.schema_arrow) if self.labelled else None
+            names = _class_label(file.schema_arrow, self._label_path) if self.labelled else None
             shapes = [file.metadata.row_group(group) for group in range(file.num_row_groups)]
             first_rows = [0, *accumulate(shape.num_rows for shape in shapes)]
             groups = list(range(file.num_row_groups)[run])
@@ -132,9 +133,6 @@ class Parquet(Layout):
             if pa.types.is_struct(field.type) and name in field.type.names:
                 return (field.name, name)
         raise UserError(f"--filter: {self.store.location} has no '{name}'. Its columns are {', '.join(schema.names)}.")
-
-    def _label_names(self, schema: pa.Schema) -> tuple[str, ...] | None:
-        return _class_label(schema, (self.options.objects_column, self.options.category_column))
 
     def _kept(self, file: pq.ParquetFile, group: int) -> list[bool]:
         """Whether each row passes the filter, from the attributes' columns alone."""

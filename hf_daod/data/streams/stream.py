@@ -107,7 +107,7 @@ class Stream(Dataset):
 
     def _log_problems(self) -> None:
         if not self._problems_logged:  # the unused files were told at the opening
-            log_problems(self.name, self.problems - Counter(self._unused))
+            log_problems(self.name, self.problems - Counter(self._unused), files={})
         self._problems_logged = True
 
     def _infer_box_format(self) -> str:
