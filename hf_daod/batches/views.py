@@ -99,10 +99,8 @@ def make_sample(record: Record, view: View, preprocessing: Preprocessing, seed: 
             pixels, corners = _crop(pixels, corners, scale, preprocessing, rng)
         side = max(1, round(rng.choice(_PAPER_SIDES) * scale))
         preprocessing = replace(preprocessing, size=size_rule(side, max(side, preprocessing.long_side)))
-    pixels, objects = (
-        resize(pixels, preprocessing),
-        Detections(corners.numpy(), objects.labels, objects.scores.astype(np.float32)),
-    )
+    pixels = resize(pixels, preprocessing)
+    objects = Detections(corners.numpy(), objects.labels, objects.scores.astype(np.float32))
     objects = objects.only(box_areas(objects.boxes) > 0)
     if mirrored := rng.random() < 0.5 and view.mirror:
         pixels, objects = pixels.flip(2), objects.mirrored()

@@ -55,9 +55,8 @@ def _without_repeats(listings: Mapping[str, Listing]) -> dict[str, Listing]:
     parts = {}
     for split, listing in listings.items():
         # Two splits may use one name for images that are absent, and those are no repeats.
-        parts[split] = listing.keep(
-            np.array([not (path in seen and os.path.exists(path)) for path in listing.paths], bool)
-        )
+        repeats = np.array([path in seen and os.path.exists(path) for path in listing.paths], bool)
+        parts[split] = listing.keep(~repeats)
         seen.update(listing.paths)
     return parts
 

@@ -90,9 +90,8 @@ class ExternallyLabelled(MappedDataset):
         self._found = _read(path, classes, class_map, threshold)
         self._by_last_part = grouped((name.rpartition("/")[2], name) for name in self._found)
         claimed, tried = dict[str, str](), 0
-        for record in itertools.islice(
-            images, None if isinstance(images, IndexedDataset) else _STREAMED_IMAGES_TO_MATCH
-        ):
+        most = None if isinstance(images, IndexedDataset) else _STREAMED_IMAGES_TO_MATCH
+        for record in itertools.islice(images, most):
             name, tried = self._name_of(record.name), tried + 1
             if name is not None and claimed.setdefault(name, record.name) != record.name:
                 raise UserError(

@@ -136,11 +136,9 @@ class _Survey:
         self._counts["images"] += 1
         if (objects := record.annotations) is not None:
             self._labels.update(objects.labels.tolist())
-            self._counts.update(
-                crowd=int(objects.crowd.sum()),
-                difficult=int(objects.difficult.sum()),
-                empty=int(not len(objects.labels)),
-            )
+            self._counts["crowd"] += int(objects.crowd.sum())
+            self._counts["difficult"] += int(objects.difficult.sum())
+            self._counts["empty"] += not len(objects.labels)
             self._boxes.append(objects.boxes)
         if not callable(record.image) or self._counts["images"] <= _FETCHED_IMAGES:
             self._measure(record)

@@ -91,9 +91,8 @@ class ObjectCollector:
         label_of = {None: EVERY_CLASS} | {name: label for label, name in enumerate(classes)}
         labels = np.array([label_of[name] for name in self._names], np.int64)
         numbers = np.array(self._numbers, np.float64).reshape(-1, 7)
-        values = Annotations(
-            numbers[:, 1:5], labels, numbers[:, 5] > 0, numbers[:, 6] > 0, np.full(len(labels), np.nan)
-        )
+        areas = np.full(len(labels), np.nan)
+        values = Annotations(numbers[:, 1:5], labels, numbers[:, 5] > 0, numbers[:, 6] > 0, areas)
         return Objects(numbers[:, 0].astype(np.int64), values, classes)
 
 

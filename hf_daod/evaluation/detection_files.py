@@ -128,18 +128,11 @@ def _coco_table(path: str | Path, names_tell: bool) -> _Table:
     results = content.annotations
 
     image_ids, class_ids = [str(each.image_id) for each in results], [str(each.category_id) for each in results]
-    files = _names_by_id(
-        [(image.id, image.file_name) for image in content.images],
-        [(each.image_id, each.file_name) for each in results],
-        "image_id",
-        file,
-    )
-    categories = _names_by_id(
-        [(category.id, str(category.name)) for category in content.categories],
-        [(each.category_id, each.category_name) for each in results],
-        "category_id",
-        file,
-    )
+    listed_files = [(image.id, image.file_name) for image in content.images]
+    files = _names_by_id(listed_files, [(each.image_id, each.file_name) for each in results], "image_id", file)
+    listed_classes = [(category.id, str(category.name)) for category in content.categories]
+    stated_classes = [(each.category_id, each.category_name) for each in results]
+    categories = _names_by_id(listed_classes, stated_classes, "category_id", file)
     image_names = list(files.values()) if files and names_tell else None
     if repeated := [name for name, count in Counter(image_names).items() if count > 1]:
         raise UserError(f"{path} has several images called {repeated[0]}. Give each its path inside the data.")

@@ -22,7 +22,6 @@ def score_table(columns: Mapping[str, Mapping[str, Any]]) -> Table:
         table.add_row(Text(name), *(f"{scores['per_class_AP50'][name]:.1f}" for scores in columns.values()))
     table.add_section()
     for mean in ("AP50", "AP"):
-        table.add_row(
-            mean, *(f"{scores[mean]:.1f}" for scores in columns.values()), style="bold" if mean == "AP50" else ""
-        )
+        style = "bold" if mean == "AP50" else ""
+        table.add_row(mean, *(f"{scores[mean]:.1f}" for scores in columns.values()), style=style)
     return table

@@ -108,15 +108,9 @@ class Survey:
             heads[-1].load_state_dict(weights)
         source.load_state_dict(parts["statistics"], strict=False)
         known = {key: Detections.from_rows(rows.numpy()) for key, rows in parts["known"].items()}
-        reference, plain = (
-            [Detections.from_rows(t.numpy()) for t in in_order(part)] for part in ("reference", "plain")
-        )
+        reference = [Detections.from_rows(rows.numpy()) for rows in in_order("reference")]
+        plain = [Detections.from_rows(rows.numpy()) for rows in in_order("plain")]
         views = options.views(mirror)
-        return cls(
-            facts["chosen"],
-            np.array(facts["thresholds"], np.float32),
-            Ensemble(source, preprocessing, views, options.second_opinion, heads, tuple(facts["grid"]), known),
-            CalibrationSet(in_order("pixels"), preprocessing),
-            reference,
-            plain,
-        )
+        ensemble = Ensemble(source, preprocessing, views, options.second_opinion, heads, tuple(facts["grid"]), known)
+        calibration = CalibrationSet(in_order("pixels"), preprocessing)
+        return cls(facts["chosen"], np.array(facts["thresholds"], np.float32), ensemble, calibration, reference, plain)

@@ -38,12 +38,8 @@ def _peaks(found: Detections, grid: Size) -> tuple[Tensor, Tensor, Tensor, Tenso
     bells = (0.5 * (distances.amin(0) - distances)).exp()  # (cells, boxes), with a peak of 1 each
     cores = bells * (bells > 0.3)
     heat, owner = bells.max(1)
-    return (
-        heat,
-        torch.from_numpy(found.labels)[owner],
-        boxes[owner],
-        (cores / cores.sum(0)).gather(1, owner[:, None])[:, 0],
-    )
+    shares = (cores / cores.sum(0)).gather(1, owner[:, None])[:, 0]
+    return heat, torch.from_numpy(found.labels)[owner], boxes[owner], shares
 
 
 class TokenHead(nn.Module):

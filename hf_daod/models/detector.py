@@ -235,9 +235,8 @@ class Detector(nn.Module):
         positions, x = embeddings.expand(len(memory.tokens), -1, -1).chunk(2, -1)
         run, states, boxes = self.layer_runner(decoder_layer), [], []
         for index, layer in enumerate(model.decoder.layers):
-            on_levels = (
-                references[:, :, None] * features.geometry.ratios.repeat(1, 1, references.shape[-1] // 2)[:, None]
-            )
+            ratios = features.geometry.ratios.repeat(1, 1, references.shape[-1] // 2)
+            on_levels = references[:, :, None] * ratios[:, None]
             x = run(layer, x, positions, on_levels, memory, self.active_dropout, self.execution.attention)
             states.append(x)
             boxes.append(_box_head(stock.bbox_embed[index], x, inverse_sigmoid(references)).sigmoid())

@@ -51,9 +51,8 @@ def _project_and_add(projection: Any, update: Tensor, x: Tensor, dropout: float)
 def _feed_forward(layer: Any, x: Tensor, dropout: float) -> Tensor:
     if x.device.type == "cpu" and x.shape[:-1].numel() > 2 * ROWS_IN_CACHE:
         # The hidden layer is a pass's largest tensor by far. In parts, it and its gradient stay in cache.
-        return torch.cat(
-            [_feed_forward(layer, rows, dropout) for rows in x.flatten(0, 1).split(ROWS_IN_CACHE)]
-        ).view_as(x)
+        parts = x.flatten(0, 1).split(ROWS_IN_CACHE)
+        return torch.cat([_feed_forward(layer, rows, dropout) for rows in parts]).view_as(x)
     mlp = layer.mlp
     relu = isinstance(mlp.activation_fn, nn.ReLU)
     hidden = dense(mlp.fc1, x, relu=True) if relu else mlp.activation_fn(dense(mlp.fc1, x))

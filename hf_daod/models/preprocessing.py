@@ -19,9 +19,7 @@ def size_rule(short_side: int, long_side: int | None = None) -> dict[str, int]:
 
 @dataclass(frozen=True)
 class Preprocessing:
-    size: Mapping[str, int] = field(
-        default_factory=lambda: PAPER_SIZE
-    )  # a processor's `size`, in any of its three forms
+    size: Mapping[str, int] = field(default_factory=PAPER_SIZE.copy)  # a processor's `size`, in any of its three forms
     mean: tuple[float, ...] = (0.485, 0.456, 0.406)  # of pixels from 0 to 1
     deviation: tuple[float, ...] = (0.229, 0.224, 0.225)
     resample: Resampling = Resampling.BILINEAR

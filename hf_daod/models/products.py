@@ -6,7 +6,7 @@ operators are private to torch: without them, `F.linear` and `F.conv2d` do the w
 """
 
 import platform
-from functools import cache
+from functools import cache, reduce
 from typing import Any
 
 import torch
@@ -66,13 +66,8 @@ def _weight_gradient(grad: Tensor, x: Tensor) -> Tensor:
     """gradᵀ·x. oneDNN copies its first operand to transpose it: give it the narrower one, in parts that stay cached."""
     if grad.shape[1] > x.shape[1]:
         return _weight_gradient(x, grad).t()
-    parts = (
-        _product(g.t(), rows.t()) for g, rows in zip(grad.split(ROWS_IN_CACHE), x.split(ROWS_IN_CACHE), strict=True)
-    )
-    total = next(parts)
-    for part in parts:
-        total += part
-    return total
+    pairs = zip(grad.split(ROWS_IN_CACHE), x.split(ROWS_IN_CACHE), strict=True)
+    return reduce(Tensor.add_, (_product(g.t(), rows.t()) for g, rows in pairs))
 
 
 def _through_relu(grad: Tensor, y: Tensor | None) -> Tensor:

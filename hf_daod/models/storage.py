@@ -20,18 +20,15 @@ from hf_daod_kernels import Backend
 
 
 def load_preprocessing(location: str) -> Preprocessing:
-    if not any(
-        cached_file(location, name, _raise_exceptions_for_missing_entries=False)
-        for name in ("preprocessor_config.json", "processor_config.json")
-    ):
+    names = ("preprocessor_config.json", "processor_config.json")
+    if not any(cached_file(location, name, _raise_exceptions_for_missing_entries=False) for name in names):
         return Preprocessing()
     processor = DeformableDetrImageProcessor.from_pretrained(location)
     size = {key: value for key, value in dict(processor.size).items() if value}
     if not processor.do_resize or len(size) != 2:
         raise UserError(f"The processor of {location} sets no image size. Turn on do_resize, with both sides in size.")
-    mean, deviation = (
-        (processor.image_mean, processor.image_std) if processor.do_normalize else ((0.0,) * 3, (1.0,) * 3)
-    )
+    mean = processor.image_mean if processor.do_normalize else (0.0,) * 3
+    deviation = processor.image_std if processor.do_normalize else (1.0,) * 3
     unit = 255 * (processor.rescale_factor if processor.do_rescale else 1)  # what a white pixel is scaled to
     resample = Resampling.BILINEAR if processor.resample is None else Resampling(processor.resample)
     return Preprocessing(size, tuple(m / unit for m in mean), tuple(d / unit for d in deviation), resample)
@@ -42,17 +39,10 @@ def _load_config(location: str) -> Any:
     if (kind := settings.get("model_type", "typeless")) != "deformable_detr":
         raise UserError(f"--model {location} is a {kind} model. Only deformable_detr is supported.")
     # transformers 4 saved a timm backbone as a name with keywords. Version 5 would ask the Hub what the name is.
-    if (
-        settings.get("use_timm_backbone", True)
-        and settings.get("backbone_kwargs")
-        and not settings.get("backbone_config")
-    ):
-        backbone = settings.pop("backbone", None) or "resnet50"
-        settings["backbone_config"] = {
-            "model_type": "timm_backbone",
-            "backbone": backbone,
-            **settings.pop("backbone_kwargs"),
-        }
+    uses_timm = settings.get("use_timm_backbone", True)
+    if uses_timm and settings.get("backbone_kwargs") and not settings.get("backbone_config"):
+        backbone, keywords = settings.pop("backbone", None) or "resnet50", settings.pop("backbone_kwargs")
+        settings["backbone_config"] = {"model_type": "timm_backbone", "backbone": backbone, **keywords}
     return DeformableDetrConfig.from_dict(settings)
 
 
@@ -65,9 +55,8 @@ def model_folder(location: str | Path) -> str:
 def load_model(location: str | Path) -> tuple[Any, Preprocessing]:
     """The stock model in a folder or on the Hub, in float32, and its processor's settings."""
     location = model_folder(location)
-    if not Path(location, "config.json").is_file() and (
-        Path(location).exists() or location.count("/") != 1 or location.startswith((".", "/", "~"))
-    ):
+    is_path = Path(location).exists() or location.count("/") != 1 or location.startswith((".", "/", "~"))
+    if is_path and not Path(location, "config.json").is_file():
         raise UserError(
             f"--model {location} is neither a folder with a config.json nor a Hub id of the form ORG/NAME. "
             "For a checkpoint of the papers' released code, run `hf-daod convert` first."

@@ -32,13 +32,10 @@ def mirrors_by_names(option: bool | Literal["auto"], classes: Sequence[str]) -> 
 def mirrors_by_answers(detector: Detector, preprocessing: Preprocessing, dataset: Dataset, seed: int) -> bool:
     """False if the detector, which is in evaluation mode, gives a class's mirror images another class."""
     samples = draw_samples(dataset, preprocessing, _IMAGES_ASKED, seed)
-    images, least = (
-        CalibrationSet([sample.pixels for sample in samples], preprocessing),
-        _LEAST_SCORE * detector.threshold,
-    )
-    plain, mirrored = (
-        [found.above(least) for found in images.detect(detector, Augmentation(mirrored=each))] for each in (False, True)
-    )
+    images = CalibrationSet([sample.pixels for sample in samples], preprocessing)
+    least = _LEAST_SCORE * detector.threshold
+    plain = [found.above(least) for found in images.detect(detector)]
+    mirrored = [found.above(least) for found in images.detect(detector, Augmentation(mirrored=True))]
     if turned := turned_classes(plain, mirrored, len(detector.classes)):
         first, second = (detector.classes[label] for label in turned[0])
         logger.info(

@@ -85,9 +85,8 @@ class Stages:
             truths, found = truths_and_detections(*self.load(stage), self.datasets["val"])
             facts["scores"] = as_json(score(truths, found, self.record.classes, self.recipe.score_classes))
             if stage != START or self.recipe.model is not None:
-                logger.info(
-                    "AP50 %s: %.1f", "at the start" if stage == START else f"after {stage}", facts["scores"]["AP50"]
-                )
+                moment = "at the start" if stage == START else f"after {stage}"
+                logger.info("AP50 %s: %.1f", moment, facts["scores"]["AP50"])
         self.record.results[stage] = facts
         distributed.on_main(partial(self.record.write, self.folder))
 
@@ -144,6 +143,7 @@ class Stages:
                 selector = Selector(lambda: Judge(survey, self._source()), first, source_step)
         workers = (1 if device.type == "cpu" else 8) if recipe.workers is None else recipe.workers
         before = record.results[previous]
+        logged = (checkpoint.state if checkpoint else before)["journal_length"]
         trainer = Trainer(
             Learner(self.accelerator, method, recipe.optimizer, uses_bf16(recipe, device)),
             Loader(
@@ -160,9 +160,7 @@ class Stages:
             stage.schedule,
             Span(stage.name, first, record.steps[stage.name], record.horizon[stage.name]),
             recipe,
-            MetricsLog(
-                self.folder.metrics, self.accelerator, (checkpoint.state if checkpoint else before)["journal_length"]
-            ),
+            MetricsLog(self.folder.metrics, self.accelerator, logged),
             checkpoints,
             Incidents(**before["incidents"]),
             partial(self._validate, method, preprocessing) if "val" in self.datasets else None,
@@ -195,8 +193,7 @@ class Stages:
         for stage in self.recipe.plan():
             if stage.name not in self.record.results:
                 latest = distributed.on_main(checkpoints.latest)
-                self._train(
-                    stage, previous, checkpoints, latest if latest and latest.state["stage"] == stage.name else None
-                )
+                own = latest if latest and latest.state["stage"] == stage.name else None
+                self._train(stage, previous, checkpoints, own)
                 self.accelerator.free_memory()
             previous = stage.name

@@ -33,13 +33,12 @@ def _base_model(recipe: Recipe) -> dict[str, Any]:
 
 
 def _described(dataset: Dataset) -> dict[str, Any]:
-    files = {problem: list(names) for problem, names in dataset.problem_files.items()}
     return {
         "name": dataset.name,
         "format": dataset.format,
         "images": dataset.size,
         "problems": dict(dataset.problems),
-        "problem_files": files,
+        "problem_files": {problem: list(names) for problem, names in dataset.problem_files.items()},
     }
 
 

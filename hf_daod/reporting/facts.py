@@ -59,9 +59,8 @@ def overview(summary: Mapping[str, Any]) -> dict[str, str]:
         rows["AdaBN"] = f"statistics of the {chosen['norms']} measured on the target"
     if chosen.get("second_opinion", "none") != "none":
         name = summary["settings"].get("teacher", {}).get("second_opinion", "")
-        rows["Second opinion in training"] = (
-            name if chosen["second_opinion"] == "used" else f"none: {name} was unavailable"
-        )
+        used = chosen["second_opinion"] == "used"
+        rows["Second opinion in training"] = name if used else f"none: {name} was unavailable"
     rows["Detection threshold"] = f"{summary['threshold']:g}"
     for title, key in (("Steps skipped as not finite", "skipped_steps"), ("Unreadable images", "unreadable_images")):
         if summary[key]:

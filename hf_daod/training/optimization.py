@@ -85,7 +85,5 @@ class Optimizer:
             kind, name = key.split("/", 1)
             parameter = self.parameters[name]
             # The fused kernel walks a parameter and its moments in memory order, so they need the same strides.
-            moment = (
-                saved.to(parameter.device, copy=True) if kind == "step" else torch.empty_like(parameter).copy_(saved)
-            )
-            self.adamw.state[parameter][kind] = moment
+            room = torch.empty_like(saved, device=parameter.device) if kind == "step" else torch.empty_like(parameter)
+            self.adamw.state[parameter][kind] = room.copy_(saved)

@@ -51,9 +51,8 @@ def small_problem(form: Form) -> tuple[Operands, Tensor]:
     scores = uniform(-2, 2, form.scores_dtype, *samples)
     if form.coordinates:
         references = uniform(0, 1, torch.float32, QUERIES, form.levels, form.coordinates)
-        operands = Operands(
-            value, shapes, references, uniform(-3, 3, form.points_dtype, *samples, 2), scores.flatten(3)
-        )
+        offsets = uniform(-3, 3, form.points_dtype, *samples, 2)
+        operands = Operands(value, shapes, references, offsets, scores.flatten(3))
     else:
         operands = Operands(value, shapes, None, uniform(-0.3, 1.3, form.points_dtype, *samples, 2), scores)
     return operands, uniform(-1, 1, form.value_dtype, QUERIES, form.heads * form.channels)

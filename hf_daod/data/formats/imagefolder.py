@@ -62,9 +62,8 @@ def _objects(paths: list[str], entries: _Entries, index: str, options: DataOptio
     found = [entry_objects(entries[path][1], options, entries[path][0]) for path in paths]
     box_format: str | None = options.box_format
     if box_format is None:
-        judged = dict(
-            islice(((path, own) for path, own in zip(paths, found, strict=True) if own.classes), IMAGES_JUDGED)
-        )
+        boxed = ((path, own) for path, own in zip(paths, found, strict=True) if own.classes)
+        judged = dict(islice(boxed, IMAGES_JUDGED))
         sized = zip(judged.values(), read_headers(list(judged)).tolist(), strict=True)
         box_format = infer_box_format([(own.boxes, (size[0], size[1])) for own, size in sized if size[0]], index)
     collector = ObjectCollector(options.class_names or ())

@@ -62,9 +62,8 @@ def _read(pairs: dict[str, str]) -> Listing:
     collector, sizes = ObjectCollector(), []
     for image, file in enumerate(pairs.values()):
         root = _parse(file)
-        sizes.append(
-            parse_numbers([_text(root, f"size/{side}") or "0" for side in ("width", "height")], f"{file}, <size>")
-        )
+        sides = [_text(root, f"size/{side}") or "0" for side in ("width", "height")]
+        sizes.append(parse_numbers(sides, f"{file}, <size>"))
         for number, element in enumerate(root.iterfind("object"), 1):  # direct children: a <part> is no object
             where = f"{file}, object {number}"
             name, corners = _text(element, "name"), [_text(element, f"bndbox/{corner}") for corner in _CORNERS]

@@ -45,15 +45,12 @@ def subset_files(store: Store, subset: str | None) -> tuple[list[str], Splits]:
 
 def splits_by_name(paths: Sequence[str]) -> Splits:
     """For parquet files and archives: `train/0.tar`, `val.zip`, `data/foggy-00000-of-00002.parquet`."""
-    shards = grouped(
-        (match[1], path) for path in paths if path.startswith("data/") and (match := _SHARD.fullmatch(path))
-    )
-    if shards:
+    matches = (_SHARD.fullmatch(path) for path in paths if path.startswith("data/"))
+    if shards := grouped((match[1], match[0]) for match in matches if match):
         return shards
     for rules in (DEFAULT_PATTERNS_SPLIT_IN_DIR_NAME, DEFAULT_PATTERNS_SPLIT_IN_FILENAME):
-        if found := grouped(
-            (str(split), path) for split, patterns in rules.items() for path in _matching(paths, patterns)
-        ):
+        pairs = ((str(split), path) for split, patterns in rules.items() for path in _matching(paths, patterns))
+        if found := grouped(pairs):
             return found
     return {}
 

@@ -158,9 +158,8 @@ class Parquet(Layout):
             image = self.store.image(origin)
         # The path is the one on the author's machine: its folders mean nothing here.
         name = (origin or "").replace("\\", "/").rpartition("/")[2] or f"{path}/{number}"
-        objects = (
-            read_objects(fields[self.options.objects_column], self.options, names, where) if self.labelled else None
-        )
+        column = self.options.objects_column
+        objects = read_objects(fields[column], self.options, names, where) if self.labelled else None
         return Row(name, image or b"", own_id(fields), objects)
 
     def _category_names(self, part: tuple[str, slice]) -> set[str]:

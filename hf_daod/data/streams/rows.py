@@ -72,10 +72,10 @@ class Layout(ABC):
 
     def version(self) -> str:
         """The commit, or on disk a checksum of the files' names and sizes."""
-        return (
-            self.store.commit
-            or f"{zlib.crc32(ascii([(path, self.store.sizes[path]) for path in self.files]).encode()):08x}"
-        )
+        if self.store.commit:
+            return self.store.commit
+        sizes = [(path, self.store.sizes[path]) for path in self.files]
+        return f"{zlib.crc32(ascii(sizes).encode()):08x}"
 
     def has_objects(self, columns: Sequence[str]) -> bool:
         """Data may lack the default column of objects, but not one that the user named."""

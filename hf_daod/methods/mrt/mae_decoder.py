@@ -34,11 +34,8 @@ class MaeDecoder(nn.Module):
         self.output = nn.Linear(width, detector.backbone_channels)
 
     def slow_parameters(self) -> list[nn.Parameter]:
-        placing = [
-            self.reference_points,
-            *(layer.get_submodule("encoder_attn.sampling_offsets") for layer in self.layers),
-        ]
-        return [parameter for module in placing for parameter in module.parameters()]
+        offsets = [layer.get_submodule("encoder_attn.sampling_offsets") for layer in self.layers]
+        return [parameter for module in (self.reference_points, *offsets) for parameter in module.parameters()]
 
     def _table(self, extent: Size, shape: Size) -> Tensor:
         """(cells, 2 · width): the queries stretched over an image's own cells, then padded to the batch's map."""
@@ -57,11 +54,8 @@ class MaeDecoder(nn.Module):
         # The ratios come from real padding alone, never from the mask.
         references = full_precision(self.reference_points, positions).sigmoid()[:, :, None] * geometry.ratios[:, None]
         real = geometry.masks[level].flatten(1)
-        run, dropout, backend = (
-            detector.layer_runner(decoder_layer),
-            detector.active_dropout,
-            detector.execution.attention,
-        )
+        run = detector.layer_runner(decoder_layer)
+        dropout, backend = detector.active_dropout, detector.execution.attention
         for layer in self.layers:
             x = run(layer, x, positions, references, memory, dropout, backend, None if geometry.valid is None else real)
         wanted = features.last_map.detach().flatten(2).transpose(1, 2)

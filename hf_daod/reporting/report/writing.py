@@ -52,9 +52,8 @@ def write_report(
         title: {domain: find_objects(detector, preprocessing, own) for domain, own in samples.items()}
         for title, detector in detectors.items()
     }
-    comparisons = pictures.compare(
-        samples[shown], {title: own[shown] for title, own in findings.items()}, after.classes
-    )
+    shown_findings = {title: own[shown] for title, own in findings.items()}
+    comparisons = pictures.compare(samples[shown], shown_findings, after.classes)
     if comparisons:
         with atomic(into.picture) as draft:
             pictures.sheet(comparisons).save(draft, "PNG")
