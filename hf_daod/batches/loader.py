@@ -7,7 +7,7 @@ threads: decoding and resizing release the interpreter lock, and threads copy no
 import itertools
 import zlib
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -128,14 +128,11 @@ class Loader:
 
     def draws(self, start: Position) -> Generator[Draw, None, None]:
         """Draws without end, from a draw's `position` or, given an empty one, from the beginning."""
-        streams = {stream: self._samples(stream, start.get(stream)) for stream in self.views}
-        try:
+        with ExitStack() as stack:
+            streams = {name: stack.enter_context(closing(self._samples(name, start.get(name)))) for name in self.views}
             while True:
                 position, samples, unreadable = {}, {}, dict[str, str]()
                 for stream, batches in streams.items():
                     position[stream], samples[stream], reasons = next(batches)
                     unreadable |= reasons
                 yield Draw(self._collate(samples), position, unreadable)
-        finally:
-            for batches in streams.values():
-                batches.close()

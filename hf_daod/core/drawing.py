@@ -59,8 +59,6 @@ def draw(
 
 def grid(images: Sequence[Image.Image], columns: int, captions: Sequence[str] | None = None) -> Image.Image:
     """Images in rows, each centred in a cell that fits the largest, with its caption above."""
-    if not images or columns < 1:
-        raise ValueError("A grid needs an image and a column.")
     columns = min(columns, len(images))
     width, height = (max(sides) for sides in zip(*(image.size for image in images), strict=True))
     text_size = max(12, width // 40)

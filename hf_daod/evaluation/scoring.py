@@ -148,13 +148,12 @@ def _judge(
     def within(areas: np.ndarray) -> np.ndarray:
         return (areas[:, None] >= area_ranges[:, 0]) & (areas[:, None] <= area_ranges[:, 1])
 
-    kept, ranks = [found for found, _ in ranked], np.concatenate([ranks for _, ranks in ranked])
+    kept, ranks = Detections.joined([found for found, _ in ranked]), np.concatenate([ranks for _, ranks in ranked])
     reusable = np.logical_or(joined(truths, "crowd"), joined(truths, "difficult"))
     counts = within(joined(truths, "areas")) & ~reusable[:, None]
     matched, hits = _match(_Pairs(*map(np.concatenate, zip(*pairs, strict=True))), ranks, counts, reusable, thresholds)
-    false_alarms = ~matched & within(box_areas(joined(kept, "boxes")))[:, :, None]
-    labels, scores = joined(kept, "labels"), joined(kept, "scores")
-    return _Outcomes(labels, scores, ranks, hits, false_alarms, joined(truths, "labels"), counts)
+    false_alarms = ~matched & within(box_areas(kept.boxes))[:, :, None]
+    return _Outcomes(kept.labels, kept.scores, ranks, hits, false_alarms, joined(truths, "labels"), counts)
 
 
 def _ranked(found: Detections, limit: int | None) -> tuple[Detections, np.ndarray]:
