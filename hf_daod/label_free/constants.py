@@ -28,6 +28,7 @@ MOST_TOKEN_BYTES = 2**30  # for each of the two domains
 HEAD_WIDTH, HEAD_DROPOUT, HEAD_STEPS, HEAD_BATCH, HEAD_RATE, HEAD_WEIGHT_DECAY = 64, 0.2, 400, 8, 3e-3, 0.05
 HEAT_SPREAD = 0.2  # the deviation of an object's peak, as a share of its sides
 HEAD_COMPETENCE = 30  # AP50 on its own training boxes, under which a head can't see a class and has no vote on it
+SOURCE_HEAD_TRANSFER = 15  # AP50 against the detector on the target. Useful source heads had 27 and up, a blind one 3.
 
 # Thresholds. The one that maximises expected F1 lets false alarms breed from round to round, so it is raised.
 THRESHOLD_RAISE = 1.25

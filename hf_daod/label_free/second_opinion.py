@@ -3,6 +3,8 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from statistics import mean
 
 import numpy as np
 import torch
@@ -57,8 +59,16 @@ class Fitting:
         head = TokenHead(tokens[0].shape[-1], self.classes).to(self.device)
         return head.fit([each[layer] for each in tokens], labels, thresholds)
 
-    def _source_heads(self, layer: int) -> list[TokenHead]:
-        return [self._fit(self.source_tokens, layer, self.source_labels, true=True)] if self.source_tokens else []
+    @cached_property
+    def source_heads(self) -> list[TokenHead]:
+        """One that learnt the source's true labels, unless it is blind on the target."""
+        if not self.source_tokens:
+            return []
+        head = self._fit(self.source_tokens, TEACHING, self.source_labels, true=True)
+        tokens = [each[TEACHING] for each in self.target_tokens]
+        thresholds = class_thresholds(self.target_found, self.classes)
+        agreements = head.agreement_by_class(tokens, self.target_found, thresholds).values()
+        return [head] if not agreements or mean(agreements) >= constants.SOURCE_HEAD_TRANSFER else []
 
     def merged(self, heads: Sequence[TokenHead]) -> list[Detections]:
         pairs = zip(self.target_found, self.target_tokens, strict=True)
@@ -66,20 +76,19 @@ class Fitting:
 
     def teaching_heads(self) -> list[TokenHead]:
         """A first head improves the detector's labels, and a second learns those. One that saw true labels stays."""
-        source = self._source_heads(TEACHING)
-        first = source or [self._fit(self.target_tokens, TEACHING, self.target_found)]
-        return [*source, self._fit(self.target_tokens, TEACHING, self.merged(first))]
+        first = self.source_heads or [self._fit(self.target_tokens, TEACHING, self.target_found)]
+        return [*self.source_heads, self._fit(self.target_tokens, TEACHING, self.merged(first))]
 
-    def reference(self, found: Sequence[Detections]) -> list[Detections]:
+    def reference(self, found: Sequence[Detections], merged: Sequence[Detections]) -> list[Detections]:
         """The judge's boxes on the first images, given its own detections there.
 
-        Its heads teach nobody, read another layer, and never saw the image that they label.
+        Its heads teach nobody, read another layer, and never saw the image that they label. They learn the detector's
+        own boxes, or the `merged` ones where true labels went into those: else it would count corrections as errors.
         """
         if len(self.target_tokens) < 2:
             return list(found)
-        source = self._source_heads(JUDGING)
-        others = [self._fit(self.target_tokens[half::2], JUDGING, self.target_found[half::2]) for half in (1, 0)]
+        labels = merged if self.source_heads else self.target_found
+        others = [self._fit(self.target_tokens[half::2], JUDGING, labels[half::2]) for half in (1, 0)]
         return [
-            with_heads(own, [*source, others[index % 2]], self.target_tokens[index][JUDGING])
-            for index, own in enumerate(found)
+            with_heads(own, [others[index % 2]], self.target_tokens[index][JUDGING]) for index, own in enumerate(found)
         ]

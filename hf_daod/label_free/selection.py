@@ -52,7 +52,7 @@ class Selector:
             candidate, step, self.state.chosen_step = like.frozen_copy(), self.state.chosen_step, None
             candidate.load_state_dict(weights)
             self._consider(candidate, step)
-        if self.state.steps != steps:  # the user asks for more
+        if self.state.steps != steps and self.state.misses >= PATIENCE:  # the user asks for more
             self.state.stopped, self.state.misses = False, 0
 
     def _objection(self, verdict: Verdict) -> str:

@@ -63,6 +63,11 @@ class Survey:
     plain: list[Detections]
 
     @property
+    def has_source_head(self) -> bool:
+        """Whether the second opinion brings the source's labels to bear, in a head beside the one for the target."""
+        return len(self.ensemble.heads) > 1
+
+    @property
     def statistics(self) -> dict[str, Tensor]:
         """The buffers that AdaBN changed."""
         return {} if self.chosen["norms"] == "source" else dict(self.ensemble.detector.named_buffers())

@@ -102,7 +102,8 @@ def take_survey(
         labelled = draw_samples(datasets["source"], preprocessing, most, seed) if "source" in datasets else iter(())
         fitting = Fitting(classes, source.device, tokens, found, *_source_examples(labelled, backbone))
         ensemble.heads = fitting.teaching_heads()
-        found, reference = fitting.merged(ensemble.heads), fitting.reference(reference)
+        found = fitting.merged(ensemble.heads)
+        reference = fitting.reference(reference, found)
     ensemble.known = dict(zip(keys, found, strict=True))
 
     for chunk in batched(samples if whole and (options.tta or ensemble.heads) else (), _IMAGES_AT_A_TIME):

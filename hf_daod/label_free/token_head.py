@@ -107,12 +107,16 @@ class TokenHead(nn.Module):
             ((focal + 2 * giou) / objects).backward()
             optimizer.step()
             rates.step()
-        self.eval()._find_votes(tokens[:_IMAGES_TO_TEST_ON], labels[:_IMAGES_TO_TEST_ON], thresholds)
+        for label, agreement in self.eval().agreement_by_class(tokens, labels, thresholds).items():
+            self.votes[label] = agreement >= constants.HEAD_COMPETENCE
         return self
 
-    def _find_votes(self, tokens: Sequence[Tensor], labels: Sequence[Detections], thresholds: np.ndarray) -> None:
-        if any(len(found.above(thresholds)) for found in labels):
-            names = [str(label) for label in range(self.classes)]
-            learnt = score([as_truth(found, thresholds) for found in labels], list(map(self.detect, tokens)), names)
-            for name, value in learnt.per_class_AP50.items():
-                self.votes[int(name)] = value >= constants.HEAD_COMPETENCE
+    def agreement_by_class(
+        self, tokens: Sequence[Tensor], labels: Sequence[Detections], thresholds: np.ndarray
+    ) -> dict[int, float]:
+        """AP50 against the first images' confident boxes, for the classes that have any."""
+        truths = [as_truth(found, thresholds) for found in labels[:_IMAGES_TO_TEST_ON]]
+        if all(truth.difficult.all() for truth in truths):
+            return {}
+        scores = score(truths, list(map(self.detect, tokens[: len(truths)])), list(map(str, range(self.classes))))
+        return {int(name): value for name, value in scores.per_class_AP50.items()}

@@ -45,4 +45,11 @@ def migrated_state(state: dict[str, Any]) -> dict[str, Any]:
     if selector is None or "anchors" not in selector:
         return state
     step = None if selector["chosen"] == "the source detector" else selector["chosen_step"]
-    return state | {"selector": {"chosen_step": step, "steps": selector["steps"], "stopped": selector["stopped"]}}
+    return state | {
+        "selector": {
+            "chosen_step": step,
+            "steps": selector["steps"],
+            "stopped": selector["stopped"],
+            "misses": selector["misses"],
+        }
+    }

@@ -30,7 +30,6 @@ from hf_daod.recipe.migrations import migrated_state
 from hf_daod.recipe.ownership import OwnFiles
 from hf_daod.recipe.processes import uses_bf16
 from hf_daod.recipe.record import RunRecord
-from hf_daod.recipe.summary import stage_before
 from hf_daod.training.checkpoints import Checkpoint, Checkpoints
 from hf_daod.training.learner import Learner, explaining_memory
 from hf_daod.training.metrics_log import MetricsLog
@@ -90,9 +89,13 @@ class Stages:
         self.record.results[stage] = facts
         distributed.on_main(partial(self.record.write, self.folder))
 
+    @property
+    def _source_stage(self) -> str:
+        """Its result is the detector that teaching must beat: the run's own source detector, or else the given one."""
+        return next(iter(self.record.steps)) if self.recipe.trains_classes else START
+
     def _source(self) -> Detector:
-        """The detector that the run is measured against."""
-        return self.load(stage_before(self.recipe, self.record) or START)[0]
+        return self.load(self._source_stage)[0]
 
     def _survey(self, stage: Stage, options: SurveyOptions, preprocessing: Preprocessing) -> Survey:
         """Taken once. Every process, and every later sitting, reads the same file."""
@@ -139,7 +142,7 @@ class Stages:
             survey = self._survey(stage, options, preprocessing)
             method.begin(survey)
             if selects:
-                source_step = record.steps.get(stage_before(recipe, record) or START, 0)
+                source_step = record.steps.get(self._source_stage, 0)
                 selector = Selector(lambda: Judge(survey, self._source()), first, source_step)
         workers = (1 if device.type == "cpu" else 8) if recipe.workers is None else recipe.workers
         before = record.results[previous]

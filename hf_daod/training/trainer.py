@@ -171,7 +171,8 @@ class Trainer:
     def _assess(self, stop_requested: Callable[[], bool]) -> None:
         """The selector decides first, and never sees the scores on labelled images."""
         done, tenth = self.done, math.ceil(self.span.steps / 10)
-        if self.selector is not None and (self.finished or done % math.ceil(self.span.steps / CHECKS) == 0):
+        interval = max(2, math.ceil(self.span.steps / CHECKS))  # single steps are too few to give up on
+        if self.selector is not None and (self.finished or done % interval == 0):
             self._record(self.selector.check(self.learner.method.exported, done, self.span.steps))
         every = tenth if self.config.evaluate_every is None else self.config.evaluate_every
         if self.validate is not None and (self.finished or (every and done % every == 0)):

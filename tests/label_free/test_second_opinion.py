@@ -16,7 +16,7 @@ from hf_daod.label_free.second_opinion import with_heads
 from hf_daod.label_free.token_head import TokenHead
 from hf_daod.models.foundation import FoundationModel
 from tests import reference
-from tests.runs import adapt, write_backbone
+from tests.runs import adapt, write_backbone, write_shapes
 from tests.training.shapes import write_labelled
 
 
@@ -54,6 +54,7 @@ def test_a_head_finds_what_its_labels_missed_and_has_no_vote_on_a_class_that_it_
 def test_tokens_are_computed_once_and_the_export_is_a_stock_model_without_them(backbone, tmp_path, monkeypatch):
     tokens, calls = FoundationModel.tokens, []
     monkeypatch.setattr(FoundationModel, "tokens", lambda *given: calls.append(1) or tokens(*given))
+    monkeypatch.setattr(constants, "SOURCE_HEAD_TRANSFER", 0)
     target, source = (write_labelled(tmp_path / str(first), range(first, first + 5)) for first in (0, 5))
     options = {"teacher": {"second_opinion": backbone}, "steps": 6, "select": "last"}
     summary = adapt("mrt", tmp_path / "run", source=source, target=target, **options)
@@ -63,8 +64,14 @@ def test_tokens_are_computed_once_and_the_export_is_a_stock_model_without_them(b
     assert exported.keys() == given.keys() and str(backbone.parent) not in card
     assert f"threshold={json.loads(config)['detection_threshold']})" in card and "the discriminators" in card
     assert "only the second opinion learnt from" in card
-    alone = adapt("mrt", tmp_path / "alone", source=source, target=target, steps=1, select="last")
-    assert alone["stages"][0]["trained_on"] == ["source", "target"]
+
+
+@pytest.mark.usefixtures("brief_heads")
+def test_the_detector_learns_the_source_itself_where_a_head_on_it_is_blind(backbone, tmp_path):
+    target, source = write_labelled(tmp_path / "target", range(5)), write_shapes(tmp_path / "source")
+    options = {"teacher": {"second_opinion": backbone}, "steps": 2, "select": "last"}
+    summary = adapt("mrt", tmp_path / "run", source=source, target=target, **options)
+    assert summary["stages"][0]["trained_on"] == ["source", "target"]
 
 
 @pytest.mark.usefixtures("brief_heads")

@@ -235,13 +235,13 @@ def test_one_file_name_may_not_stand_for_two_images(shapes, tmp_path):
 def test_a_longer_run_has_fresh_patience_and_the_same_calibration_set_whatever_became_of_the_data(shapes, tmp_path):
     images = shutil.copytree(shapes / "images", tmp_path / "images")
     options = {"target": images, "output": tmp_path / "run", "teacher": {"alpha": 1, "calibrate": False}}
-    assert adapt(steps=3, **options)["steps"] == 3
+    assert adapt(steps=6, **options)["steps"] == 6
     for name in ("00", "21", "40"):
         (images / f"{name}.png").unlink()
-    assert adapt(steps=10, **options)["steps"] == 8
+    assert adapt(steps=10, **options)["steps"] == 10
     lines = [json.loads(line) for line in (tmp_path / "run/metrics.jsonl").read_text().splitlines()]
     scores = [line["selection/agreement"] for line in lines if "selection/agreement" in line]
-    assert len(scores) == 7 and len(set(scores)) == 1
+    assert len(scores) == 6 and len(set(scores)) == 1
     assert (tmp_path / "run/stages/last/model.safetensors").exists()
 
 

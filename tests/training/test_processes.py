@@ -1,5 +1,6 @@
 """The same command gives the same training on any number of processes and with any accumulation."""
 
+import shutil
 import signal
 
 import pytest
@@ -45,17 +46,20 @@ def test_the_survey_and_the_label_free_choice_are_the_same_on_two_processes(unbr
     assert one["stages"] == two["stages"]
 
 
-def test_a_second_opinion_on_a_stream_is_the_same_on_two_processes_and_resumes_exactly(
+def test_a_second_opinion_on_a_stream_resumes_exactly_and_on_another_number_of_processes(
     nursery, unbroken, short, stream, backbone, start, tmp_path
 ):
     """Training meets images that the survey didn't."""
     options = short | stream | {"teacher.second_opinion": backbone, "teacher.threshold": "null", "select": "last"}
     whole = unbroken(options, 2).output
     assert summary(whole)["stages"][0]["chosen"]["second_opinion"] == "used"
-    assert_equivalent(whole, unbroken(options).output, start)
-    nursery.run(options | {"output": tmp_path}, 2, send_signal={"number": signal.SIGTERM, "batch": 2})
-    assert "Fitting" not in nursery.run(options | {"output": tmp_path}, 2).succeeded().log
-    assert_identical(tmp_path, whole)
+    two, one = tmp_path / "two", tmp_path / "one"
+    nursery.run(options | {"output": two}, 2, send_signal={"number": signal.SIGTERM, "batch": 1})
+    shutil.copytree(two, one)
+    assert "Fitting" not in nursery.run(options | {"output": two}, 2).succeeded().log
+    assert_identical(two, whole)
+    nursery.run(options | {"output": one}).succeeded()
+    assert_equivalent(one, whole, start)
 
 
 def test_replicas_are_identical_after_every_step(unbroken, recipe):

@@ -124,7 +124,7 @@ class Mrt(MeanTeacher):
     def begin(self, survey: Survey) -> None:
         super().begin(survey)
         self.thresholds.values.copy_(torch.from_numpy(self.class_thresholds))
-        if survey.ensemble.heads and not self.needs_source:
+        if survey.has_source_head and not self.needs_source:
             del self.views["source"]
 
     def lessons(self, batch: Batch, step: Step) -> list[SourceBatch | TargetLesson]:
