@@ -67,7 +67,8 @@ def train(folder: Path, steps: int) -> None:
         evaluate_every=steps // 20,
         select="last",  # the label-free choice would stop a run that learns nothing
         # An untrained detector is sure of nothing. This keeps matching and the box losses at work.
-        teacher={"threshold": 0.005},
+        teacher={"threshold": 0.005, "second_opinion": "none"},
+        dru={"historical_loss": True, "dynamic": True},  # their kept batches are what could leak
     )
 
 
