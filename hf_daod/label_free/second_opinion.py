@@ -82,13 +82,12 @@ class Fitting:
     def reference(self, found: Sequence[Detections], merged: Sequence[Detections]) -> list[Detections]:
         """The judge's boxes on the first images, given its own detections there.
 
-        Its heads teach nobody, read another layer, and never saw the image that they label. They learn the detector's
-        own boxes, or the `merged` ones where true labels went into those: else it would count corrections as errors.
+        Its heads teach nobody, read another layer, and never saw the image that they label. They learn the `merged`
+        boxes of the other images: on the detector's own boxes they would count its corrected errors as new ones.
         """
         if len(self.target_tokens) < 2:
             return list(found)
-        labels = merged if self.source_heads else self.target_found
-        others = [self._fit(self.target_tokens[half::2], JUDGING, labels[half::2]) for half in (1, 0)]
+        others = [self._fit(self.target_tokens[half::2], JUDGING, merged[half::2]) for half in (1, 0)]
         return [
             with_heads(own, [others[index % 2]], self.target_tokens[index][JUDGING]) for index, own in enumerate(found)
         ]
