@@ -24,7 +24,7 @@ def test_every_row_is_a_valid_recipe(row):
 
 
 def test_a_cell_runs_without_labels_and_is_scored_afterwards(tmp_path):
-    data, cell = write_shapes(tmp_path / "shapes"), Cell(Case("shapes", SAFETY, 2, []), "no second opinion", 0)
+    data, cell = write_shapes(tmp_path / "images"), Cell(Case("shapes", SAFETY, 2, []), "no second opinion", 0)
     run_cell(cell, Data(reference.DETECTOR, data, data, data), tmp_path)
     result = Result(**json.loads((cell.folder(tmp_path) / RESULT).read_bytes()))
     assert result.export["AP50"] == hf_daod.evaluate(data, cell.folder(tmp_path)).AP50
