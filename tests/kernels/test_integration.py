@@ -1,82 +1,90 @@
 """The kernels inside stock transformers models."""
 
 import copy
+import pickle
 from types import SimpleNamespace
 
 import pytest
 import torch
-import transformers
 from transformers.integrations import hub_kernels
 from transformers.models.deformable_detr import modeling_deformable_detr as stock
 
 from hf_daod_kernels import KernelError, hub, offset_attention, use_fast_attention
 from hf_daod_kernels.integration import FastAttention, attention_blocks
+from tests.kernels.detectors import FAMILIES, tiny_detector
 from tests.kernels.problems import attend, make_problem
 
-RESNET = {"embedding_size": 8, "hidden_sizes": [8] * 4, "depths": [1] * 4, "out_indices": [2, 3, 4]}
-TRANSFORMER = {
-    "d_model": 32,
-    "num_queries": 6,
-    "encoder_layers": 1,
-    "decoder_layers": 2,
-    "encoder_ffn_dim": 16,
-    "decoder_ffn_dim": 16,
-    "encoder_attention_heads": 4,
-    "decoder_attention_heads": 4,
-    "num_feature_levels": 3,
-    "decoder_n_points": 2,
-    "dropout": 0.0,
-}
+
+def outputs_and_gradients(model, images):
+    """The last hidden state, the attention weights, and the gradients of the blocks and of the images."""
+    images = images.clone().requires_grad_()
+    outputs = model(pixel_values=images, output_attentions=True)
+    outputs.last_hidden_state[..., ::2].square().mean(1).sum().backward()
+    gradients = [parameter.grad for block in attention_blocks(model) for parameter in block.parameters()]
+    return outputs.last_hidden_state, *outputs.cross_attentions, *gradients, images.grad
 
 
-def deformable_detr():
-    backbone = transformers.ResNetConfig(**RESNET)
-    config = transformers.DeformableDetrConfig(backbone_config=backbone, encoder_n_points=2, **TRANSFORMER)
-    return transformers.DeformableDetrForObjectDetection(config)
+def record_locations(model):
+    """A list that gets the locations of each call of the kernel."""
+    calls = []
+    for block in attention_blocks(model):
+        block.attn.register_forward_pre_hook(lambda _, inputs: calls.append(inputs[4]))
+    return calls
 
 
-def rt_detr():
-    config = transformers.RTDetrConfig(
-        backbone_config=transformers.RTDetrResNetConfig(**RESNET),
-        encoder_in_channels=[8] * 3,
-        encoder_hidden_dim=32,
-        decoder_in_channels=[32] * 3,
-        **TRANSFORMER,
-    )
-    return transformers.RTDetrForObjectDetection(config)
-
-
-def hidden_states_and_gradients(model, images):
-    hidden = model(pixel_values=images).last_hidden_state
-    hidden[..., ::2].square().sum().backward()
-    return hidden, [parameter.grad for block in attention_blocks(model) for parameter in block.parameters()]
-
-
-@pytest.mark.parametrize(("build", "blocks"), [(deformable_detr, 3), (rt_detr, 2)])
-def test_a_stock_model_keeps_its_numbers_and_keys(build, blocks, tmp_path):
-    torch.manual_seed(0)
-    built = build()
-    built.save_pretrained(tmp_path)
-    plain, fast = (type(built).from_pretrained(tmp_path) for _ in range(2))
-    assert use_fast_attention(fast) is fast
-    fast = copy.deepcopy(fast.train().eval()).train()
-    assert sum(isinstance(module, FastAttention) for module in fast.modules()) == blocks
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_stock_model_keeps_its_numbers_and_keys(family):
+    plain = tiny_detector(family)
+    fast = copy.deepcopy(plain)
+    # RF-DETR's one level would cost a compilation of its own.
+    assert use_fast_attention(fast, "torch" if family == "rf_detr" else "auto") is fast
+    fast = copy.deepcopy(fast.train().eval())
+    if family not in ("lw_detr", "rf_detr"):  # which cannot be pickled as they come
+        fast = pickle.loads(pickle.dumps(fast))
     assert list(fast.state_dict()) == list(plain.state_dict())
 
-    images = torch.randn(2, 3, 64, 96)
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-        actual = hidden_states_and_gradients(fast, images)
-    assert sum(event.name == "hf_daod_kernels::attention_backward" for event in profile.events()) == blocks
-    torch.testing.assert_close(actual, hidden_states_and_gradients(plain.train(), images), rtol=1e-4, atol=1e-4)
+    images, calls = torch.randn(2, 3, 64, 64), record_locations(fast)
+    for actual, expected in zip(outputs_and_gradients(fast, images), outputs_and_gradients(plain, images), strict=True):
+        assert (actual - expected).abs().max() < 1e-4 * expected.abs().max()
+    assert len(calls) == len(attention_blocks(plain)) == (3 if family == "deformable_detr" else 2)
+
+
+@pytest.mark.parametrize("family", ["deformable_detr", "d_fine"])
+def test_a_saved_model_is_the_stock_one_and_a_loaded_one_keeps_the_kernel(family, tmp_path):
+    model = tiny_detector(family)
+    model.save_pretrained(tmp_path / "stock")
+    use_fast_attention(model).save_pretrained(tmp_path / "fast")
+    assert all(path.read_bytes() == (tmp_path / "fast" / path.name).read_bytes() for path in tmp_path.glob("stock/*"))
+    loaded = use_fast_attention(type(model).from_pretrained(tmp_path / "fast")).train().eval()
+    assert {type(block.attn) for block in attention_blocks(loaded)} == {FastAttention}
+
+
+@pytest.mark.parametrize("family", ["rt_detr_v2", "d_fine"])
+def test_discrete_sampling_gives_stocks_result(family):
+    model, images = tiny_detector(family, decoder_method="discrete"), torch.randn(1, 3, 64, 64)
+    expected = model(images).last_hidden_state
+    assert torch.equal(use_fast_attention(model)(images).last_hidden_state, expected)
+
+
+@pytest.mark.parametrize("family", ["rt_detr", "rt_detr_v2", "d_fine"])
+def test_locations_are_float32_under_autocast(family):
+    block = use_fast_attention(attention_blocks(tiny_detector(family))[0], "torch")
+    shapes, calls = [(5, 7), (3, 4), (1, 2)], record_locations(block)
+    with torch.autocast("cpu", torch.bfloat16):
+        block(
+            torch.randn(2, 6, 32).bfloat16(),
+            encoder_hidden_states=torch.randn(2, 49, 32).bfloat16(),
+            reference_points=torch.rand(2, 6, 1, 4).bfloat16(),
+            spatial_shapes=torch.tensor(shapes),
+            spatial_shapes_list=shapes,
+        )
+    assert [locations.dtype for locations in calls] == [torch.float32]
 
 
 @pytest.mark.parametrize("backend", ["numba", "torch"])
 @pytest.mark.parametrize("coordinates", [2, 4])
 def test_offset_attention_is_the_stock_blocks_arithmetic(backend, coordinates):
-    torch.manual_seed(0)
-    block = attention_blocks(deformable_detr())[-1]
-    for parameter in block.parameters():
-        torch.nn.init.normal_(parameter, std=0.2)
+    block = attention_blocks(tiny_detector("deformable_detr"))[-1]
     shapes = [(5, 7), (3, 4), (1, 2)]
     queries, memory, references = torch.randn(2, 6, 32), torch.randn(2, 49, 32), torch.rand(2, 6, 3, coordinates)
     expected, _ = block(
@@ -92,16 +100,19 @@ def test_offset_attention_is_the_stock_blocks_arithmetic(backend, coordinates):
     torch.testing.assert_close(block.output_proj(actual), expected)
 
 
-def test_a_second_call_changes_the_backend():
-    model = use_fast_attention(use_fast_attention(deformable_detr()), "torch")
+@pytest.mark.parametrize("family", ["deformable_detr", "d_fine"])
+def test_a_second_call_changes_the_backend(family):
+    model = use_fast_attention(use_fast_attention(tiny_detector(family)), "torch")
     assert {block.attn.backend for block in attention_blocks(model)} == {"torch"}
 
 
 def test_a_model_without_this_attention_or_an_unknown_backend_is_refused():
-    with pytest.raises(KernelError, match="Linear has no MultiScaleDeformableAttention"):
-        use_fast_attention(torch.nn.Linear(1, 1))
+    detr = tiny_detector("detr")
+    assert attention_blocks(detr) == []
+    with pytest.raises(KernelError, match="DetrForObjectDetection has no deformable attention"):
+        use_fast_attention(detr)
     with pytest.raises(KernelError, match="no attention backend 'fast'"):
-        use_fast_attention(deformable_detr(), "fast")
+        use_fast_attention(tiny_detector("deformable_detr"), "fast")
 
 
 def test_the_hub_adapter_speaks_the_stock_signature():
