@@ -3,7 +3,7 @@ BIN = .venv/bin
 # `accelerate launch` gives a process one thread unless it is told otherwise.
 THREADS ?= $(or $(OMP_NUM_THREADS),$(shell nproc 2>/dev/null || getconf _NPROCESSORS_ONLN))
 
-.PHONY: demo test test-slow lint gpu-check
+.PHONY: demo test test-slow lint gpu-wheels gpu-check
 
 demo: .venv/installed
 	$(BIN)/accelerate launch --num_cpu_threads_per_process $(THREADS) recipes/dru.py
@@ -20,14 +20,12 @@ lint: .venv/installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# docs/speed.md says how to install the kernels that the benchmarks compare with.
-gpu-check: .venv/installed
-	$(BIN)/python -c "import torch; assert torch.cuda.is_available(), 'gpu-check needs a CUDA device'"
-	$(BIN)/pytest -q -m gpu
-	$(BIN)/pytest -q tests/methods/test_replays.py tests/recipe -k "replays or presets_run or launched or another_models"
-	$(BIN)/python -m benchmarks.attention --device cuda --dtype bf16 --batch_size 8
-	$(BIN)/python -m benchmarks.step --device cuda --sizes paper --tasks dru mrt --batch_size 8
-	$(BIN)/python -m benchmarks.loading --device cuda
+gpu-wheels: .venv/installed
+	$(BIN)/python -m benchmarks.gpu_check.wheels $(if $(GPU_PYTHON),--python_version $(GPU_PYTHON))
+
+# With the machine's own Python and torch, since it may have no network. See docs/gpu-check.md.
+gpu-check:
+	$(PYTHON) -m benchmarks.gpu_check $(PARTS) $(if $(REHEARSE),--rehearse)
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv

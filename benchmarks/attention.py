@@ -19,10 +19,10 @@ from hf_daod_kernels import offset_attention, resolve_backend
 from hf_daod_kernels.hub import level_tensors
 from hf_daod_kernels.integration import FastAttention, Model, attention_blocks
 from hf_daod_kernels.operands import Operands
-from hf_daod_kernels.reference import locations_and_weights
+from hf_daod_kernels.reference import Shapes, locations_and_weights
 
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
-SHAPES = ((84, 167), (42, 84), (21, 42), (11, 21))  # of a 666 x 1333 image
+STRIDES = (8, 16, 32, 64)
 HEADS, CHANNELS, POINTS, DECODER_QUERIES = 8, 32, 4, 300
 SPREAD = 2.0  # pixels: the standard deviation of a sample's distance from its query, along each axis
 GPU_BURST = 10  # calls between two synchronisations, so that launches overlap with the work as in training
@@ -74,20 +74,22 @@ def install_kernel(model: Model, name: str) -> Model:
     return model
 
 
-def token_centres() -> Tensor:
-    axes = [((torch.arange(height) + 0.5) / height, (torch.arange(width) + 0.5) / width) for height, width in SHAPES]
+def token_centres(shapes: Shapes) -> Tensor:
+    axes = [((torch.arange(height) + 0.5) / height, (torch.arange(width) + 0.5) / width) for height, width in shapes]
     return torch.cat([torch.cartesian_prod(ys, xs).flip(1) for ys, xs in axes])
 
 
-def make_operands(centres: Tensor, scattered: bool, batch: int, dtype: torch.dtype, device: str) -> Operands:
+def make_operands(
+    shapes: Shapes, centres: Tensor, scattered: bool, batch: int, dtype: torch.dtype, device: str
+) -> Operands:
     """Samples near each query's centre (Q, 2), or `scattered` uniformly over the image."""
-    samples = (batch, len(centres), HEADS, len(SHAPES), POINTS)
+    samples = (batch, len(centres), HEADS, len(shapes), POINTS)
     offsets = torch.randn(*samples, 2) * SPREAD
     if scattered:
-        offsets = (torch.rand(*samples, 2) - centres.view(-1, 1, 1, 1, 2)) * torch.tensor(SHAPES).flip(1)[:, None]
-    value = torch.randn(batch, sum(h * w for h, w in SHAPES), HEADS, CHANNELS)
-    references = centres[None, :, None].repeat(batch, 1, len(SHAPES), 1)
-    operands = Operands(value, SHAPES, None, offsets, torch.randn(samples).flatten(3))
+        offsets = (torch.rand(*samples, 2) - centres.view(-1, 1, 1, 1, 2)) * torch.tensor(shapes).flip(1)[:, None]
+    value = torch.randn(batch, sum(h * w for h, w in shapes), HEADS, CHANNELS)
+    references = centres[None, :, None].repeat(batch, 1, len(shapes), 1)
+    operands = Operands(value, tuple(shapes), None, offsets, torch.randn(samples).flatten(3))
     return operands.map(lambda tensor: tensor.to(device, dtype))._replace(references=references.to(device))
 
 
@@ -145,20 +147,23 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--dtype", choices=DTYPES, default="fp32", help="of the values")
+    parser.add_argument("--image_size", type=int, nargs=2, default=[666, 1333], metavar=("HEIGHT", "WIDTH"))
     parser.add_argument("--batch_size", type=int, default=1)
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
 
     torch.manual_seed(0)
     print(describe(options.device))
-    print(f"666 x 1333, batch {options.batch_size}, {options.dtype}; ours is {resolve_backend('auto', options.device)}")
+    (height, width), backend = options.image_size, resolve_backend("auto", options.device)
+    shapes = [(math.ceil(height / stride), math.ceil(width / stride)) for stride in STRIDES]
+    print(f"{height} x {width}, batch {options.batch_size}, {options.dtype}; ours is {backend}")
     print("'difference' is the largest from transformers' output. Raw offsets add the softmax and location arithmetic.")
     for title, centres, scattered in (
-        ("encoder, nearby samples", token_centres(), False),
-        ("encoder, uniform samples", token_centres(), True),
+        ("encoder, nearby samples", token_centres(shapes), False),
+        ("encoder, uniform samples", token_centres(shapes), True),
         ("decoder", torch.rand(DECODER_QUERIES, 2), False),
     ):
-        operands = make_operands(centres, scattered, options.batch_size, DTYPES[options.dtype], options.device)
+        operands = make_operands(shapes, centres, scattered, options.batch_size, DTYPES[options.dtype], options.device)
         compare(title, operands, options.device, options.rounds)
 
 

@@ -41,6 +41,18 @@ def shapes(tmp_path_factory):
     return root
 
 
+def pytest_addoption(parser):
+    parser.addoption("--gpu", action="store_true", help="let the tests see the GPU, and run those marked gpu")
+
+
+def pytest_configure(config):
+    """Most tests compare with a CPU's values, some bit for bit. CUDA reads the variable at its first use."""
+    if not config.getoption("gpu"):
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    elif not torch.cuda.is_available():
+        raise pytest.UsageError("--gpu needs a CUDA device, and torch sees none.")
+
+
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("needs a CUDA device")
+    if item.get_closest_marker("gpu") and not item.config.getoption("gpu"):
+        pytest.skip("needs a CUDA device and --gpu")

@@ -1,7 +1,6 @@
 import os
 
 import pytest
-import torch
 
 from tests.kernels.problems import Target
 
@@ -21,8 +20,3 @@ TARGETS = (
 def target(request):
     """Each fused kernel that can run in this process."""
     return request.param
-
-
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("needs a CUDA device")

@@ -33,17 +33,19 @@ def record_locations(model):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_a_stock_model_keeps_its_numbers_and_keys(family):
-    plain = tiny_detector(family)
+def test_a_stock_model_keeps_its_numbers_and_keys(family, target, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    plain = tiny_detector(family).to(target.device)
     fast = copy.deepcopy(plain)
-    # RF-DETR's one level would cost a compilation of its own.
-    assert use_fast_attention(fast, "torch" if family == "rf_detr" else "auto") is fast
+    # RF-DETR's one level would cost Numba a compilation of its own.
+    backend = "torch" if (family, target.backend) == ("rf_detr", "numba") else target.backend
+    assert use_fast_attention(fast, backend) is fast
     fast = copy.deepcopy(fast.train().eval())
     if family not in ("lw_detr", "rf_detr"):  # which cannot be pickled as they come
         fast = pickle.loads(pickle.dumps(fast))
     assert list(fast.state_dict()) == list(plain.state_dict())
 
-    images, calls = torch.randn(2, 3, 64, 64), record_locations(fast)
+    images, calls = torch.randn(2, 3, 64, 64).to(target.device), record_locations(fast)
     for actual, expected in zip(outputs_and_gradients(fast, images), outputs_and_gradients(plain, images), strict=True):
         assert (actual - expected).abs().max() < 1e-4 * expected.abs().max()
     assert len(calls) == len(attention_blocks(plain)) == (3 if family == "deformable_detr" else 2)

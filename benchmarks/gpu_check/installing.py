@@ -1,0 +1,47 @@
+"""Put the carried packages in front of the machine's own, without a network and without changing those."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+from shutil import rmtree
+
+from benchmarks.gpu_check.folders import ROOT, SITE, WHEELS
+
+# Arguments of Python, like all of the check's commands.
+PIP_INSTALL = ("-m", "pip", "install", "--quiet", "--no-index", "--no-deps", "--no-compile", "--no-cache-dir")
+
+
+def environment() -> dict[str, str]:
+    """The variables of each command. The working tree comes first, so an edit needs no new wheels."""
+    paths = [ROOT, ROOT / "kernels", *([SITE] if SITE.exists() else []), os.environ.get("PYTHONPATH")]
+    return {
+        **os.environ,
+        "PYTHONPATH": os.pathsep.join(str(path) for path in paths if path),
+        "PYTHONUNBUFFERED": "1",
+        "HF_HUB_OFFLINE": "1",
+        "USE_HUB_KERNELS": "0",  # on CUDA, a stock model would fetch its attention kernel
+    }
+
+
+def install_wheels(wheels: Path = WHEELS, site: Path = SITE) -> None:
+    """Once for each set of wheels. Without any, an earlier installation stays."""
+    found, stamp = sorted(wheels.glob("*.whl")), site / "wheels.txt"
+    names = "\n".join(wheel.name for wheel in found)
+    if not found or (stamp.exists() and stamp.read_text() == names):
+        return
+    rmtree(site, ignore_errors=True)
+    if subprocess.run([sys.executable, *PIP_INSTALL, "--target", site, *found]).returncode:
+        raise SystemExit(
+            f"The wheels in {wheels} could not be installed. If they are for another Python, fetch them again with "
+            f"`make gpu-wheels GPU_PYTHON={sys.version_info.major}.{sys.version_info.minor}`."
+        )
+    stamp.write_text(names)
+
+
+def original_kernel_build() -> tuple[str, ...] | None:
+    """The command that compiles the original CUDA kernel, if its source was carried and it is not built yet."""
+    source = next(WHEELS.glob("torch_ms_deform_attn-*.tar.gz"), None)
+    if source is None or (SITE / "torch_ms_deform_attn").exists():
+        return None
+    return *PIP_INSTALL, "--no-build-isolation", "--target", str(SITE), str(source)
