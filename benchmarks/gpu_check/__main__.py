@@ -5,6 +5,7 @@ docs/gpu-check.md describes them. This process imports only the standard library
 
 import argparse
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -39,6 +40,7 @@ def main() -> None:
         parser.error(f"there is no part {unknown[0]!r}. Choose from: {', '.join(PARTS)}")
     if options.rehearse:
         os.environ |= {"CUDA_VISIBLE_DEVICES": "", "ACCELERATE_USE_CPU": "1"}
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the running command is ended too
 
     start = time.monotonic()  # the set-up counts against the first part
     install_wheels()

@@ -1,6 +1,7 @@
 """What each part runs, the most telling first. A rehearsal runs the same programs on the CPU, at a tiny size."""
 
 import shlex
+import tempfile
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -42,10 +43,8 @@ def demo(rehearsal: bool) -> Iterator[Check]:
     selection = "tests/recipe/test_end_to_end.py -m 'slow and gpu' -s"
     yield pytest("The demo gains in bf16", f"{selection} --collect-only" if rehearsal else selection, rehearsal)
     if rehearsal:
-        output = shlex.quote(str(WORK / "demo"))
-        yield module(
-            "Two steps on the demo's scenes", f"hf_daod source_only --steps 2 --overwrite true --output {output}"
-        )
+        with tempfile.TemporaryDirectory() as output:
+            yield module("Two steps on its scenes", f"hf_daod source_only --steps 2 --output {shlex.quote(output)}")
 
 
 def step(rehearsal: bool) -> Iterator[Check]:
