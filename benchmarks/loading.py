@@ -25,7 +25,7 @@ from hf_daod.method import Step
 from hf_daod.methods.dru import Dru, DruConfig
 from hf_daod.methods.mean_teacher import TeacherConfig
 from hf_daod.models import runtime
-from hf_daod.models.detector import Detector
+from hf_daod.models.families.catalog import as_detector
 from hf_daod.models.preprocessing import Preprocessing
 from hf_daod.recipe.demo.scenes import make_scene
 from hf_daod.recipe.processes import new_accelerator
@@ -75,7 +75,7 @@ def rate(views: Iterator[object], count: int) -> float:
 
 
 def gpu_busy_share(folder: Path, steps: int = 20) -> float:
-    method = Dru(Detector(random_model(SETTINGS["paper"])), TeacherConfig(alpha=0.999), DruConfig(mask_block=64))
+    method = Dru(as_detector(random_model(SETTINGS["paper"])), TeacherConfig(alpha=0.999), DruConfig(mask_block=64))
     learner, draws = Learner(new_accelerator(), method, OptimizerConfig(), bf16=True), our_views(folder, 8, "cuda", 8)
 
     def train(count: int) -> float:

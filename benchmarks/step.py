@@ -29,7 +29,8 @@ from hf_daod.methods.mrt.stages import MaeConfig, Mrt
 from hf_daod.methods.mrt.thresholds import ThresholdConfig
 from hf_daod.models import runtime
 from hf_daod.models.creation import DetectorConfig, new_model
-from hf_daod.models.detector import Detector, Execution
+from hf_daod.models.detector import Execution
+from hf_daod.models.families.catalog import as_detector
 from hf_daod.recipe.config import Scale
 from hf_daod.recipe.processes import new_accelerator
 from hf_daod.training.learner import Learner
@@ -96,7 +97,7 @@ def mae_config(setting: Setting) -> MaeConfig:
 def our_step(task: str, setting: Setting, batch: Batch, options: argparse.Namespace) -> Callable[[bool], object]:
     runtime.prepare(torch.device(options.device))
     detector, gpu = (
-        Detector(random_model(setting), execution=Execution(compile=options.compile)),
+        as_detector(random_model(setting), execution=Execution(compile=options.compile)),
         options.device != "cpu",
     )
     if task == "forward":
@@ -126,7 +127,7 @@ def plain_step(task: str, setting: Setting, batch: Batch, kernel: str, device: s
     if task == "dru":
         loop: Any = PlainDru(stock)
     else:
-        sizes = Detector(random_model(setting))
+        sizes = as_detector(random_model(setting))
         mae = install_kernel(MaeDecoder(sizes, mae_config(setting).grid).eval(), kernel)
         loop = PlainMrt(stock, Discriminators(sizes, DiscriminatorConfig()).to(device), mae.to(device))
     return lambda verdict: loop.step(batch, verdict)

@@ -10,7 +10,8 @@ from safetensors.torch import load_file
 from hf_daod.batches.collation import mask_blocks, normalise
 from hf_daod.batches.loader import Draw
 from hf_daod.core.structures import Batch, SourceBatch, TargetBatch, Targets
-from hf_daod.models.detector import Detector, Execution
+from hf_daod.models.detector import Execution
+from hf_daod.models.families.catalog import as_detector
 from hf_daod.models.preprocessing import Preprocessing
 from hf_daod.models.storage import load_model
 from hf_daod.recipe.processes import new_accelerator
@@ -35,7 +36,7 @@ def expected(name):
 
 
 def detector(dropout=0.0, **execution):
-    return Detector(load_model(DETECTOR)[0], dropout, execution=Execution(**execution)).eval()
+    return as_detector(load_model(DETECTOR)[0], dropout, execution=Execution(**execution)).eval()
 
 
 def images(key, step, device="cpu"):

@@ -60,7 +60,7 @@ def read_pixels(record: Record) -> Tensor:
 def resize(pixels: Tensor, preprocessing: Preprocessing) -> Tensor:
     height, width = preprocessing.resized(_size(pixels))
     if preprocessing.resample in (Resampling.BILINEAR, Resampling.BICUBIC):
-        return TF.resize(pixels, [height, width], preprocessing.resample.value, antialias=True)
+        return TF.resize(pixels, [height, width], preprocessing.resample.value, antialias=preprocessing.antialias)
     # torchvision lacks some of the other filters.
     return TF.pil_to_tensor(TF.to_pil_image(pixels).resize((width, height), preprocessing.resample))
 
@@ -97,8 +97,9 @@ def make_sample(record: Record, view: View, preprocessing: Preprocessing, seed: 
         scale = view.largest_side / _PAPER_SIDES[-1]
         if rng.random() < 0.5:
             pixels, corners = _crop(pixels, corners, scale, preprocessing, rng)
-        side = max(1, round(rng.choice(_PAPER_SIDES) * scale))
-        preprocessing = replace(preprocessing, size=size_rule(side, max(side, preprocessing.long_side)))
+        if not (preprocessing.fixed_size or preprocessing.pad_size):
+            side = max(1, round(rng.choice(_PAPER_SIDES) * scale))
+            preprocessing = replace(preprocessing, size=size_rule(side, max(side, preprocessing.long_side)))
     pixels = resize(pixels, preprocessing)
     objects = Detections(corners.numpy(), objects.labels, objects.scores.astype(np.float32))
     objects = objects.only(box_areas(objects.boxes) > 0)

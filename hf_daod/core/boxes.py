@@ -16,12 +16,25 @@ def to_centres(boxes: Tensor) -> Tensor:
     return torch.cat([(low + high) / 2, high - low], -1)
 
 
+def _overlap_union_hull(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    (a_low, a_high), (b_low, b_high) = to_corners(first).chunk(2, -1), to_corners(second).chunk(2, -1)
+
+    def area(sides: Tensor) -> Tensor:
+        width, height = sides.unbind(-1)
+        return width * height
+
+    overlap = area((torch.minimum(a_high, b_high) - torch.maximum(a_low, b_low)).clamp(min=0))
+    union = area(a_high - a_low) + area(b_high - b_low) - overlap
+    return overlap, union, area(torch.maximum(a_high, b_high) - torch.minimum(a_low, b_low))
+
+
+def iou(first: Tensor, second: Tensor) -> Tensor:
+    """Of boxes given by centre and size."""
+    overlap, union, _ = _overlap_union_hull(first, second)
+    return overlap / union
+
+
 def generalised_iou(first: Tensor, second: Tensor) -> Tensor:
     """GIoU of boxes given by centre and size. torchvision's takes neither batches nor aligned pairs of them."""
-    ax1, ay1, ax2, ay2 = to_corners(first).unbind(-1)
-    bx1, by1, bx2, by2 = to_corners(second).unbind(-1)
-    overlap_width = (torch.minimum(ax2, bx2) - torch.maximum(ax1, bx1)).clamp(min=0)
-    overlap = overlap_width * (torch.minimum(ay2, by2) - torch.maximum(ay1, by1)).clamp(min=0)
-    union = (ax2 - ax1) * (ay2 - ay1) + (bx2 - bx1) * (by2 - by1) - overlap
-    hull = (torch.maximum(ax2, bx2) - torch.minimum(ax1, bx1)) * (torch.maximum(ay2, by2) - torch.minimum(ay1, by1))
+    overlap, union, hull = _overlap_union_hull(first, second)
     return overlap / union - (hull - union) / hull

@@ -5,6 +5,7 @@ Boxes here are centre x, centre y, width and height, relative to each image with
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -14,6 +15,7 @@ from hf_daod.core.boxes import to_centres
 from hf_daod.core.records import Detections
 
 Size = tuple[int, int]  # height, width
+ClassTerm = Literal["focal", "softmax", "varifocal", "iou_aware"]
 
 
 @dataclass(frozen=True)
@@ -64,12 +66,34 @@ class Targets:
 
 
 @dataclass(frozen=True)
+class Edges:
+    """D-FINE's distributions over where each box's left, top, right and bottom edge lie, for the last few layers."""
+
+    logits: Tensor  # (layers, images, queries, 4, bins)
+    references: Tensor  # (images, queries, 4): the boxes whose edges they move
+    bins: Tensor  # (bins,) rising: each bin's move outwards, as a share of the reference's side
+
+
+@dataclass(frozen=True)
 class Predictions:
-    """What each decoder layer predicts, always in float32."""
+    """What each decoder layer predicts, always in float32. In every family a logit's sigmoid is the score."""
 
     logits: Tensor  # (layers, images, queries, classes)
     boxes: Tensor  # (layers, images, queries, 4)
-    proposals: "Predictions | None" = None  # a two-stage detector's encoder, as one layer with a query a token
+    proposals: "Predictions | None" = None  # a two-stage Deformable DETR's encoder, as one layer with a query a token
+    class_term: ClassTerm = "focal"  # the loss that its family learns classes by
+    no_object: Tensor | None = None  # (layers, images, queries): its log-probability, where classes share a softmax
+    edges: Edges | None = None
+
+    @classmethod
+    def from_softmax(cls, logits: Tensor, boxes: Tensor) -> "Predictions":
+        """From logits that compete, with "no object" last."""
+        log_p = logits.log_softmax(-1)
+        # log(1 − p). Only the likeliest class can be so near 1 that it needs the others' sum.
+        likeliest = torch.zeros_like(logits, dtype=torch.bool).scatter_(-1, logits.argmax(-1, keepdim=True), True)
+        others = log_p.masked_fill(likeliest, -torch.inf)
+        log_rest = torch.where(likeliest, others.logsumexp(-1, keepdim=True), (-others.exp()).log1p())
+        return cls((log_p - log_rest)[..., :-1], boxes, class_term="softmax", no_object=log_p[..., -1])
 
 
 @dataclass(frozen=True)

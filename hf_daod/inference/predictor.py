@@ -46,8 +46,13 @@ def best_pairs(predictions: Predictions, all_above: float = 1.0) -> list[Detecti
 
     Boxes are relative.
     """
-    probabilities, classes = predictions.logits[-1].sigmoid().flatten(1).cpu(), predictions.logits.shape[-1]
-    counts = (probabilities > all_above).sum(1).clamp(min=min(MOST_DETECTIONS, probabilities.shape[1])).tolist()
+    probabilities, (queries, classes) = predictions.logits[-1].sigmoid().cpu(), predictions.logits.shape[2:]
+    candidates = queries * classes
+    if predictions.class_term == "softmax":  # a query has one class
+        best, labels = probabilities.max(-1, keepdim=True)
+        probabilities, candidates = torch.full_like(probabilities, -1).scatter_(-1, labels, best), queries
+    probabilities = probabilities.flatten(1)
+    counts = (probabilities > all_above).sum(1).clamp(min=min(MOST_DETECTIONS, candidates)).tolist()
     scores, pairs = probabilities.topk(max(counts))
     boxes = to_corners(predictions.boxes[-1].cpu()).take_along_dim(pairs[..., None] // classes, 1)
     found = zip(boxes.numpy(), (pairs % classes).numpy(), scores.numpy(), strict=True)

@@ -84,7 +84,10 @@ def take_survey(
     most = len(first) if backbone is None else min(most, images_that_fit(backbone, grid))
     first = first[:most]
     calibration, classes = CalibrationSet([sample.pixels for sample in first], preprocessing), len(source.classes)
-    norms, detector = choose_norms(source, calibration, mirror) if options.calibrate else ("source", source)
+    if options.calibrate and not source.has_norms:
+        logger.info("Leaving out AdaBN, since this %s has no batch norm in its backbone.", source.title)
+    calibrates = options.calibrate and source.has_norms
+    norms, detector = choose_norms(source, calibration, mirror) if calibrates else ("source", source)
     ensemble = Ensemble(detector, preprocessing, options.views(mirror), options.second_opinion, grid=grid)
     judging_views = allowed_views(constants.JUDGING_VIEWS, mirror)
     reference = replace(ensemble, views=judging_views).detect_augmented(calibration.pixels)

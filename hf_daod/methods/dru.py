@@ -121,11 +121,10 @@ class Dru(MeanTeacher):
 
     def forward(self, lesson: Lesson, step: Step) -> dict[str, Tensor]:
         predictions = self.student.predict(lesson.images)
-        taught = detection_loss(predictions, lesson.teacher_labels, step["teacher_boxes"], self.teaching.class_only)
-        losses = {lesson.view: taught.total}
+        losses = {lesson.view: self.taught(predictions, lesson.teacher_labels, step).total}
         if lesson.historical_labels is not None:
-            boxes = step["historical_boxes"]
-            recalled = detection_loss(predictions, lesson.historical_labels, boxes, class_only=True, soft=True)
+            labels, boxes = lesson.historical_labels, step["historical_boxes"]
+            recalled = detection_loss(predictions, labels, boxes, class_only=True, soft=True, images=step.images)
             losses[f"historical_{lesson.view}"] = recalled.total
         return losses
 

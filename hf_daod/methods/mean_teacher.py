@@ -12,7 +12,7 @@ from hf_daod.batches.mosaic import Mosaic, as_mosaics
 from hf_daod.batches.views import View
 from hf_daod.core.errors import require
 from hf_daod.core.records import Detections
-from hf_daod.core.structures import Batch, Images, TargetBatch, Targets
+from hf_daod.core.structures import Batch, Images, Predictions, TargetBatch, Targets
 from hf_daod.inference.predictor import best_classes
 from hf_daod.inference.tta import merge, suppressed
 from hf_daod.label_free.constants import ENSEMBLE_VOTES
@@ -21,7 +21,7 @@ from hf_daod.label_free.pseudo_labels import with_external
 from hf_daod.label_free.survey import Survey, SurveyOptions
 from hf_daod.method import Method, Step
 from hf_daod.models.detector import Detector, Stem
-from hf_daod.models.losses import detection_loss
+from hf_daod.models.losses import DetectionLoss, detection_loss
 from hf_daod.models.weights import average_weights, copy_weights
 from hf_daod.recipe.config import Recipe, Scale, Stage
 from hf_daod.training.optimization import OptimizerConfig, Schedule
@@ -59,7 +59,7 @@ DEFAULT_TEACHER = TeacherConfig(
     calibrate=True, tta=True, second_opinion="facebook/dinov2-small", threshold=None, nms=0.7, mosaic=0.9
 )
 # Labels that are mostly not its own let the student learn faster: twice the papers' rate, five times in the backbone.
-DEFAULT_SCHEDULE, DEFAULT_OPTIMIZER = Schedule(learning_rate=4e-4), OptimizerConfig(slow_factor=0.25)
+DEFAULT_SCHEDULE, DEFAULT_OPTIMIZER = Schedule(rate_factor=2), OptimizerConfig(slow_factor=0.25)
 
 
 @dataclass(frozen=True)
@@ -165,8 +165,11 @@ class MeanTeacher(Method):
 
     def forward(self, lesson: Any, step: Step) -> dict[str, Tensor]:
         images, labels = lesson
-        loss = detection_loss(self.student.predict(images), labels, step["teacher_boxes"], self.teaching.class_only)
-        return loss.named("target")
+        return self.taught(self.student.predict(images), labels, step).named("target")
+
+    def taught(self, predictions: Predictions, labels: Targets, step: Step) -> DetectionLoss:
+        """The loss on what `label` gave."""
+        return detection_loss(predictions, labels, step["teacher_boxes"], self.teaching.class_only, images=step.images)
 
     def log_labels(self, step: Step) -> None:
         step.logs["pseudo_labels/per_image"] = step.vector("teacher_classes").sum().item() / step.images

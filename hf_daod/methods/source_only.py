@@ -7,13 +7,18 @@ from torch import Tensor, nn
 from hf_daod import distributed
 from hf_daod.batches.views import View
 from hf_daod.core.errors import require
-from hf_daod.core.structures import Batch, SourceBatch
+from hf_daod.core.structures import Batch, Predictions, SourceBatch
 from hf_daod.method import Method, Step
 from hf_daod.models.detector import Detector
-from hf_daod.models.losses import detection_loss
+from hf_daod.models.losses import DetectionLoss, detection_loss
 from hf_daod.models.preprocessing import Preprocessing
 from hf_daod.recipe.config import Recipe, Stage
 from hf_daod.training.optimization import Schedule
+
+
+def source_loss(predictions: Predictions, batch: SourceBatch, step: Step) -> DetectionLoss:
+    """`lessons` must have counted the `source_boxes`."""
+    return detection_loss(predictions, batch.targets, step["source_boxes"], images=step.images)
 
 
 class SourceOnly(Method):
@@ -27,12 +32,12 @@ class SourceOnly(Method):
         return [batch.source]
 
     def forward(self, lesson: SourceBatch, step: Step) -> dict[str, Tensor]:
-        return detection_loss(self.student.predict(lesson.images), lesson.targets, step["source_boxes"]).named("source")
+        return source_loss(self.student.predict(lesson.images), lesson, step).named("source")
 
     def after_step(self, step: Step) -> None:
         if self.student.from_scratch and distributed.world_size() > 1:
             # Each process has moved live batch norm's statistics by its own images.
-            statistics = list(self.student.buffers())
+            statistics = [buffer for buffer in self.student.buffers() if buffer.is_floating_point()]
             mean = distributed.total(nn.utils.parameters_to_vector(statistics)) / distributed.world_size()
             for buffer, values in zip(statistics, mean.split([b.numel() for b in statistics]), strict=True):
                 buffer.copy_(values)

@@ -1,4 +1,4 @@
-"""New detectors and new class heads, initialised as in the original Deformable DETR."""
+"""New detectors, initialised as in the original Deformable DETR."""
 
 import math
 from collections.abc import Sequence
@@ -13,10 +13,10 @@ from transformers import DeformableDetrConfig, DeformableDetrForObjectDetection
 from transformers.models.deformable_detr.modeling_deformable_detr import DeformableDetrDecoderLayer
 
 from hf_daod.core.errors import UserError, require
+from hf_daod.models.class_heads import label_fields, new_class_head
 
 PAPER_BACKBONE = "resnet50.tv_in1k"
 _STRIDES = (8, 16, 32)
-_CLASS_PRIOR = -math.log(99)  # a probability of 0.01
 
 
 @dataclass(frozen=True)
@@ -67,16 +67,6 @@ def _timm_backbone(name: str, pretrained: bool) -> tuple[Any, list[int]]:
             f"freezes the norms. Take a ResNet, such as {PAPER_BACKBONE}."
         )
     return network, indices
-
-
-def _label_fields(classes: Sequence[str]) -> dict[str, Any]:
-    return {"id2label": dict(enumerate(classes)), "label2id": {name: i for i, name in enumerate(classes)}}
-
-
-def _class_head(width: int, classes: int) -> nn.Linear:
-    head = nn.Linear(width, classes)
-    nn.init.constant_(head.bias, _CLASS_PRIOR)
-    return head
 
 
 def _initialise_layers(layers: nn.Module) -> None:
@@ -134,7 +124,7 @@ def new_model(backbone: str, config: DetectorConfig, classes: Sequence[str]) -> 
             decoder_ffn_dim=config.feedforward,
             encoder_attention_heads=config.heads,
             decoder_attention_heads=config.heads,
-            **_label_fields(classes),
+            **label_fields(classes),
         )
     )
     model = stock.model
@@ -146,28 +136,10 @@ def new_model(backbone: str, config: DetectorConfig, classes: Sequence[str]) -> 
         layer.bias.zero_()
     model.query_position_embeddings.weight.normal_()
     model.level_embed.normal_()
-    stock.class_embed[0].load_state_dict(_class_head(config.width, len(classes)).state_dict())
+    stock.class_embed[0].load_state_dict(new_class_head(config.width, len(classes)).state_dict())
     *hidden, last = stock.bbox_embed[0].layers
     for layer in hidden:
         layer.reset_parameters()
     last.weight.zero_()
     last.bias.copy_(torch.tensor([0.0, 0.0, -2.0, -2.0]))
     return stock
-
-
-@torch.no_grad()
-def replace_classes(stock: Any, classes: Sequence[str], old_rows: Sequence[int | None]) -> None:
-    """Give a model other classes. Class i keeps the weights of row `old_rows[i]`, or with None starts at the prior."""
-    heads = [*stock.class_embed, *(stock.model.decoder.class_embed or [])]
-    # A two-stage detector ranks its proposals by row 0 of its last head, whatever the classes.
-    proposal_weight = stock.class_embed[-1].weight if stock.config.two_stage else None
-    replacements: dict[nn.Parameter, nn.Linear] = {}  # heads that shared their weights go on sharing them
-    for head in heads:
-        if head.weight not in replacements:
-            fresh = replacements[head.weight] = _class_head(head.in_features, len(classes))
-            for row, old in enumerate([0] if head.weight is proposal_weight else old_rows):
-                if old is not None:
-                    fresh.weight[row], fresh.bias[row] = head.weight[old], head.bias[old]
-        fresh = replacements[head.weight]
-        head.weight, head.bias, head.out_features = fresh.weight, fresh.bias, len(classes)
-    stock.config.update(_label_fields(classes))

@@ -1,26 +1,25 @@
-"""The detector: a stock transformers model, run through our own forward pass.
+"""The seam between methods and detectors. Each family in `families/` fills it in.
 
-The stock model owns every weight, so saving it gives a stock folder. `hf_daod.models` is the only package that
-knows its insides.
+A stock transformers model owns every weight, so saving it gives a stock folder. `hf_daod.models` is the only package
+that knows its insides.
 """
 
 import copy
-from collections.abc import Callable
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal, Self
 
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
-from transformers.models.deformable_detr.modeling_deformable_detr import inverse_sigmoid
 
 from hf_daod.core.records import CONFIDENT
 from hf_daod.core.structures import Images, Predictions, Size
-from hf_daod.models import backbone
-from hf_daod.models.geometry import Geometry, geometry_of, positions_of
-from hf_daod.models.layers import Memory, decoder_layer, encoder_layer
-from hf_daod.models.products import dense
+from hf_daod.models import backbone, norms
+from hf_daod.models.class_heads import label_fields, replace_rows
+from hf_daod.models.preprocessing import Preprocessing, size_rule
 from hf_daod_kernels import Backend
 
 Part = Literal["backbone", "projections", "encoder", "decoder", "other"]
@@ -45,72 +44,100 @@ class Stem:
 
 
 @dataclass(frozen=True)
-class Features:
-    """The encoder's input."""
-
-    last_map: Tensor  # (images, channels, height, width): the backbone's coarsest map
-    last_level: int  # the level that was projected from it
-    tokens: Tensor  # (images, tokens, width)
-    positions: Tensor  # (images or 1, tokens, width)
-    geometry: Geometry
+class FeatureMap:
+    values: Tensor  # (images, channels, height, width)
+    mask: Tensor | None  # (images, height, width): true on the image, false on padding; None without padding
 
 
 @dataclass(frozen=True)
 class Output:
+    """Predictions, and what discriminators read."""
+
     predictions: Predictions
-    features: Features
-    memory: Memory  # the encoder's output
+    last_map: FeatureMap  # the backbone's
+    encoded: list[FeatureMap]  # the encoder's output, by level
     queries: Tensor  # (images, queries, width): the last decoder layer's output
 
 
 _compiled = cache(torch.compile)
 
 
-def _box_head(head: Any, x: Tensor, references: Tensor) -> Tensor:
-    """Boxes before the sigmoid. `references`, also before it, are points or whole boxes."""
-    with torch.autocast(x.device.type, enabled=False):
-        for layer in head.layers:
-            x = dense(layer, x.float(), relu=layer is not head.layers[-1])
-    return x + nn.functional.pad(references, (0, 4 - references.shape[-1]))
-
-
-def full_precision(layer: Any, x: Tensor) -> Tensor:
-    """A linear layer outside autocast: bf16 would move boxes and reference points by several pixels."""
-    with torch.autocast(x.device.type, enabled=False):
-        return dense(layer, x.float())
-
-
-class Detector(nn.Module):
+class Detector(nn.Module, ABC):
     """`from_scratch` is for a backbone without pretrained weights: all of it trains, with live batch norm."""
+
+    title: ClassVar[str]
+    citation: ClassVar[str]
+    processor: ClassVar[str]  # the name of its image processor in transformers
+    learning_rate: ClassVar[float]  # on true labels
+    default_threshold: ClassVar[float] = CONFIDENT  # each kind of class loss has its own scale of scores
+    has_masked_encoder: ClassVar[bool] = False  # can leave tokens out, as MRT's MAE needs
+
+    backbone_channels: int  # of its last map
+    encoded_channels: int
+    levels: int  # of the encoder's output
 
     def __init__(
         self, stock: Any, dropout: float = 0.0, from_scratch: bool = False, execution: Execution = Execution()
     ) -> None:
         super().__init__()
         self.stock, self.dropout, self.from_scratch, self.execution = stock, dropout, from_scratch, execution
-        self.width: int = stock.config.d_model
-        self.levels: int = stock.config.num_feature_levels
-        self.backbone_channels: int = stock.model.backbone.intermediate_channel_sizes[-1]
-        network = stock.model.backbone.model
+        self.width: int = getattr(stock.config, "d_model", None) or stock.config.hidden_size
         stock.requires_grad_(True)
         if from_scratch:
-            backbone.thaw_norms(network)
+            norms.thaw(self.network)
         else:
-            backbone.freeze_stem(network)
-        self._stem_names = [] if from_scratch else backbone.stem_names(network)
+            backbone.freeze_stem(self.network)
         for module in stock.modules():
             if isinstance(module, nn.Conv2d) and module.kernel_size != (1, 1):
                 module.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+    @property
+    @abstractmethod
+    def network(self) -> Any:
+        """The backbone proper: what a classifier was pretrained as."""
+
+    @abstractmethod
+    def parts(self) -> dict[Part, Iterable[nn.Module]]:
+        """Whatever is in none of them is "other"."""
+
+    @abstractmethod
+    def class_heads(self) -> list[Any]:
+        """Every linear layer that has a row for each class."""
+
+    @abstractmethod
+    def forward(self, images: Images | Stem) -> Output: ...
+
+    def predict(self, images: Images | Stem) -> Predictions:
+        return self(images).predictions
+
+    def stem(self, images: Images) -> Stem:
+        """A family without a stem to share keeps the pixels."""
+        return Stem(images.pixels, (images.pixels.shape[2], images.pixels.shape[3]), images.sizes)
 
     @property
     def classes(self) -> tuple[str, ...]:
         names = self.stock.config.id2label
         return tuple(names[i] for i in range(len(names)))
 
+    def replace_classes(self, classes: Sequence[str], old_rows: Sequence[int | None]) -> None:
+        """Class i keeps the weights of row `old_rows[i]`, or with None starts afresh."""
+        self._replace_rows(old_rows)
+        self.stock.config.update(label_fields(classes))
+
+    def _replace_rows(self, old_rows: Sequence[int | None]) -> None:
+        replace_rows(self.class_heads(), old_rows)
+
+    def at_size(self, preprocessing: Preprocessing, short_side: int, long_side: int | None) -> Preprocessing:
+        """Its preprocessing for another image size."""
+        return preprocessing.with_size(size_rule(short_side, long_side))
+
+    def prepare_for(self, preprocessing: Preprocessing) -> None:
+        """Take from its processor's settings what the forward pass has to do itself."""
+
     @property
     def threshold(self) -> float:
         """The score above which a detection counts as an object. A run records the one that suits its export."""
-        return getattr(self.stock.config, "detection_threshold", CONFIDENT)
+        return getattr(self.stock.config, "detection_threshold", self.default_threshold)
 
     @threshold.setter
     def threshold(self, value: float) -> None:
@@ -118,33 +145,32 @@ class Detector(nn.Module):
 
     @property
     def device(self) -> torch.device:
-        return self.stock.model.level_embed.device
+        return next(self.stock.parameters()).device
 
-    def train(self, mode: bool = True) -> "Detector":
-        """Only the backbone runs through its own `forward`. The stock model's `train` would look for Hub kernels."""
-        self.training = mode
-        self.stock.model.backbone.train(mode)
-        return self
+    @property
+    def is_untrained(self) -> bool:
+        """Whether a given model must be trained `from_scratch`."""
+        return False
 
-    def frozen_copy(self) -> "Detector":
+    def frozen_copy(self) -> Self:
         return copy.deepcopy(self).requires_grad_(False).eval()
 
-    def with_norms_of(self, images: Images, stem_only: bool) -> "Detector":
+    @property
+    def has_norms(self) -> bool:
+        """Whether its backbone has batch norms, which AdaBN can measure."""
+        return bool(norms.batch_norms(self.network))
+
+    def with_norms_of(self, images: Images, stem_only: bool) -> Self:
         """A frozen copy whose backbone normalises by these images' statistics. They must have no padding."""
         measured = self.frozen_copy()
-        backbone.measure_norms(measured.stock.model.backbone.model, images.pixels, stem_only)
+        network = measured.network
+        norms.measure(network, backbone.stem_modules(network) if stem_only else [network], images.pixels)
         return measured
 
     def names_in(self, *parts: Part) -> list[str]:
         """The names of the trained parameters in these parts, or in all. A shared head is named once."""
-        model = self.stock.model
-        owners: dict[Part, nn.Module] = {
-            "backbone": model.backbone,
-            "projections": model.input_proj,
-            "encoder": model.encoder,
-            "decoder": model.decoder.layers,
-        }
-        part_of = {id(p): part for part, module in owners.items() for p in module.parameters()}
+        owners = self.parts().items()
+        part_of = {id(p): part for part, modules in owners for module in modules for p in module.parameters()}
         return [
             name
             for name, parameter in self.named_parameters()
@@ -153,101 +179,14 @@ class Detector(nn.Module):
 
     def slow_parameters(self) -> list[nn.Parameter]:
         """What trains at a lower rate: a pretrained backbone, and the layers that place sampling points."""
-        model = self.stock.model
-        modules = [module.sampling_offsets for module in model.modules() if hasattr(module, "sampling_offsets")]
-        modules += [] if self.stock.config.two_stage else [model.reference_points]
-        modules += [] if self.from_scratch else [model.backbone]
+        modules = [module.sampling_offsets for module in self.stock.modules() if hasattr(module, "sampling_offsets")]
+        modules += [] if self.from_scratch else [self.network]
         return [parameter for module in modules for parameter in module.parameters()]
 
-    def layer_runner(self, layer: Callable[..., Any]) -> Callable[..., Any]:
+    def layer_runner(self, layer: Callable[..., Any], has_norms: bool = False) -> Callable[..., Any]:
         """A layer function, compiled or recomputed in the backward pass if that was asked for."""
-        live_norms = self.from_scratch and layer is backbone.residual_block  # recomputing would count a batch twice
+        live_norms = self.from_scratch and has_norms  # recomputing would count a batch twice
         layer = _compiled(layer) if self.execution.compile else layer
         if self.execution.activation_checkpointing and torch.is_grad_enabled() and not live_norms:
             return partial(checkpoint, layer, use_reentrant=False)
         return layer
-
-    @property
-    def active_dropout(self) -> float:
-        return self.dropout if self.training else 0.0
-
-    @torch.no_grad()
-    def stem(self, images: Images) -> Stem:
-        network, run_block = self.stock.model.backbone.model, self.layer_runner(backbone.residual_block)
-        maps = backbone.run_stem(network, self._stem_names, images.pixels, run_block)
-        return Stem(maps, (images.pixels.shape[2], images.pixels.shape[3]), images.sizes)
-
-    def extract(self, images: Images | Stem) -> Features:
-        model = self.stock.model
-        stem = images if isinstance(images, Stem) else self.stem(images)
-        run_block = self.layer_runner(backbone.residual_block)
-        maps = backbone.run_stages(model.backbone.model, self._stem_names, stem.maps, run_block)
-        levels: list[Tensor] = []
-        for level, (convolution, norm) in enumerate(model.input_proj):
-            source = maps[min(level, len(maps) - 1)] if level <= len(maps) else levels[-1]
-            # The module refuses a single value a group, which a narrow detector has on a 1 x 1 map.
-            projected = dense(convolution, source).float()
-            levels.append(torch.group_norm(projected, norm.num_groups, norm.weight, norm.bias, norm.eps))
-        shapes = tuple((level.shape[2], level.shape[3]) for level in levels)
-        geometry = geometry_of(stem.canvas, stem.sizes, shapes, stem.maps.device)
-        tokens = torch.cat([level.flatten(2).transpose(1, 2) for level in levels], 1)
-        return Features(maps[-1], len(maps) - 1, tokens, positions_of(model, geometry), geometry)
-
-    def encode(self, features: Features, visible: Tensor | None = None) -> Memory:
-        """Run the encoder. With `visible`, (images, tokens) on the host, the other tokens are left out altogether."""
-        geometry, positions = features.geometry, features.positions
-        memory, references = Memory(features.tokens, geometry.shapes, geometry.valid), geometry.references
-        if visible is not None:
-            # Each image's visible cells first; hidden ones fill the row up to the longest, and read as zero.
-            cells = (~visible).argsort(dim=1, stable=True)[:, : max(1, int(visible.sum(1).max()))]
-            valid, cells = (t.to(self.device, non_blocking=True) for t in (visible.gather(1, cells), cells))
-            rows = torch.arange(len(cells), device=self.device)[:, None]
-            tokens, positions, references = (
-                t.expand(len(cells), *t.shape[1:])[rows, cells] for t in (features.tokens, positions, references)
-            )
-            valid = valid if geometry.valid is None else valid & geometry.valid.gather(1, cells)
-            memory = Memory(tokens, geometry.shapes, valid, cells)
-        run = self.layer_runner(encoder_layer)
-        for layer in self.stock.model.encoder.layers:
-            memory = run(layer, memory, positions, references, self.active_dropout, self.execution.attention)
-        return memory
-
-    def _propose(self, memory: Memory) -> tuple[Tensor, Tensor, Predictions]:
-        """A two-stage detector's query embeddings and reference boxes, and the proposals behind them."""
-        model, tokens = self.stock.model, memory.tokens
-        padding = tokens.new_zeros(tokens.shape[:2], dtype=torch.bool) if memory.valid is None else ~memory.valid
-        with torch.autocast(tokens.device.type, enabled=False):
-            embedded, anchors = model.gen_encoder_output_proposals(tokens.float(), padding, memory.shapes)
-            logits = model.decoder.class_embed[-1](embedded)
-            boxes = _box_head(model.decoder.bbox_embed[-1], embedded, anchors)
-            best = logits[..., 0].topk(min(self.stock.config.two_stage_num_proposals, logits.shape[1])).indices
-            chosen = boxes.detach().take_along_dim(best[..., None], 1)
-            embeddings = model.pos_trans_norm(model.pos_trans(model.get_proposal_pos_embed(chosen)))
-        return embeddings, chosen.sigmoid(), Predictions(logits[None], boxes.sigmoid()[None])
-
-    def decode(self, features: Features, memory: Memory) -> Output:
-        stock, model, proposals = self.stock, self.stock.model, None
-        if stock.config.two_stage:
-            embeddings, references, proposals = self._propose(memory)
-        else:
-            embeddings = model.query_position_embeddings.weight[None]
-            references = full_precision(model.reference_points, embeddings[..., : self.width]).sigmoid()
-        positions, x = embeddings.expand(len(memory.tokens), -1, -1).chunk(2, -1)
-        run, states, boxes = self.layer_runner(decoder_layer), [], []
-        for index, layer in enumerate(model.decoder.layers):
-            ratios = features.geometry.ratios.repeat(1, 1, references.shape[-1] // 2)
-            on_levels = references[:, :, None] * ratios[:, None]
-            x = run(layer, x, positions, on_levels, memory, self.active_dropout, self.execution.attention)
-            states.append(x)
-            boxes.append(_box_head(stock.bbox_embed[index], x, inverse_sigmoid(references)).sigmoid())
-            if stock.config.with_box_refine:
-                references = boxes[-1].detach()
-        logits = [full_precision(head, state) for head, state in zip(stock.class_embed, states, strict=False)]
-        return Output(Predictions(torch.stack(logits), torch.stack(boxes), proposals), features, memory, x)
-
-    def forward(self, images: Images | Stem) -> Output:
-        features = self.extract(images)
-        return self.decode(features, self.encode(features))
-
-    def predict(self, images: Images | Stem) -> Predictions:
-        return self(images).predictions

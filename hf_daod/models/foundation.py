@@ -11,10 +11,11 @@ from huggingface_hub.utils import httpx
 from safetensors import SafetensorError
 from torch import Tensor
 from transformers import AutoConfig, AutoModel, ImageProcessingMixin
-from transformers.utils import logging as transformers_logging
 
 from hf_daod.core.errors import UserError
 from hf_daod.core.structures import Size
+from hf_daod.models.fusing import fuse
+from hf_daod.models.runtime import quiet_transformers
 
 
 class Unavailable(UserError):
@@ -24,7 +25,7 @@ class Unavailable(UserError):
 class FoundationModel:
     def __init__(self, location: str, depths: Sequence[float], device: torch.device) -> None:
         """`depths` are the layers to read, as shares of all. Those behind the deepest are not loaded."""
-        path, verbosity = os.path.expanduser(location), transformers_logging.get_verbosity()
+        path = os.path.expanduser(location)
         try:
             config = AutoConfig.from_pretrained(path, trust_remote_code=False)
             has_patches = isinstance(getattr(config, "patch_size", None), int) and hasattr(config, "hidden_size")
@@ -32,8 +33,8 @@ class FoundationModel:
                 raise ValueError(f"it is a {config.model_type} model")
             self._layers = [max(1, round(depth * config.num_hidden_layers)) for depth in depths]
             config.num_hidden_layers = max(self._layers)
-            transformers_logging.set_verbosity_error()  # it would list the weights of those layers
-            model = AutoModel.from_pretrained(path, config=config, dtype=torch.float32)
+            with quiet_transformers():  # it would list the weights of those layers
+                model = AutoModel.from_pretrained(path, config=config, dtype=torch.float32)
             processor = ImageProcessingMixin.get_image_processor_dict(path)[0]
         except (OSError, HFValidationError, httpx.HTTPError, SafetensorError) as error:
             reason = str(error).partition("\n")[0] or type(error).__name__
@@ -42,8 +43,7 @@ class FoundationModel:
             raise UserError(
                 f"--teacher.second_opinion {location} must be a plain vision transformer, such as DINOv2: {error}"
             ) from error
-        finally:
-            transformers_logging.set_verbosity(verbosity)
+        fuse(model)
         self._model = model.to(device).eval()
         self.width: int = config.hidden_size
         statistics = torch.tensor([processor["image_mean"], processor["image_std"]], device=device)

@@ -1,58 +1,80 @@
 """The set-prediction losses. Each is averaged over decoder layers and divided by `boxes`, the whole batch's count."""
 
 from dataclasses import dataclass, replace
+from functools import cache
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from hf_daod.core.boxes import generalised_iou
-from hf_daod.core.structures import Predictions, Targets
-from hf_daod.models.matching import CLASS_WEIGHT, FOCAL_ALPHA, GIOU_WEIGHT, L1_WEIGHT, Matches, match
+from hf_daod.core.boxes import generalised_iou, iou, to_corners
+from hf_daod.core.structures import Edges, Predictions, Targets
+from hf_daod.models.class_terms import CLASS_TERMS, NO_OBJECT_WEIGHT, Positives
+from hf_daod.models.matching import GIOU_WEIGHT, L1_WEIGHT, Matches, match
+
+_EDGE_WEIGHT = 0.15  # D-FINE's
 
 
 @dataclass(frozen=True)
 class DetectionLoss:
-    """Weighted terms. A class-only loss has zeros for the two of the boxes."""
-
-    focal: Tensor
-    l1: Tensor
-    giou: Tensor
+    # Weighted, by name: the family's class term, "l1", "giou", and D-FINE's "edges". Without boxes those are zero.
+    terms: dict[str, Tensor]
     matches: Matches
 
     @property
     def total(self) -> Tensor:
-        return self.focal + self.l1 + self.giou
+        first, *others = self.terms.values()
+        return sum(others, first)
 
     def named(self, prefix: str) -> dict[str, Tensor]:
-        return {f"{prefix}_focal": self.focal, f"{prefix}_l1": self.l1, f"{prefix}_giou": self.giou}
+        return {f"{prefix}_{name}": term for name, term in self.terms.items()}
 
 
-def _focal(logits: Tensor, targets: Targets, matches: Matches, soft: bool) -> Tensor:
-    """Σ w·|s − p|²·BCE(p, s), which with s = 1 at every match is the focal loss with γ = 2."""
-    matched = (matches.layer, matches.image, matches.query, targets.labels[matches.image, matches.box])
-    scores = targets.scores[matches.image, matches.box]
-    wanted = torch.zeros_like(logits).index_put_(matched, scores if soft else torch.ones_like(scores))
-    weights = torch.full_like(logits, 1 - FOCAL_ALPHA).index_put_(matched, torch.full_like(scores, FOCAL_ALPHA))
-    entropy = F.binary_cross_entropy_with_logits(logits, wanted, reduction="none")
-    return (weights * (wanted - logits.sigmoid()).square() * entropy).sum()
+def _edge_loss(edges: Edges, layer: Tensor, matches: Matches, wanted: Tensor, quality: Tensor) -> Tensor:
+    """Cross-entropy with the two bins around each true edge, weighted by IoU. A negative `layer` has no edges."""
+    references = edges.references[matches.image, matches.query]
+    outwards = (to_corners(wanted) - to_corners(references)) * wanted.new_tensor([-1, -1, 1, 1])
+    moves = (outwards / references[:, 2:].repeat(1, 2).clamp(min=1e-16)).clamp(edges.bins[0], edges.bins[-1])
+    above = torch.bucketize(moves, edges.bins).clamp(min=1)  # (matches, 4)
+    share = (moves - edges.bins[above - 1]) / (edges.bins[above] - edges.bins[above - 1])
+    log_p = edges.logits[layer.clamp(min=0), matches.image, matches.query].log_softmax(-1)
+    lower, upper = log_p.take_along_dim(torch.stack([above - 1, above], -1), -1).unbind(-1)
+    return -(torch.lerp(lower, upper, share).sum(1) * quality * (layer >= 0)).sum()
 
 
 def detection_loss(
-    predictions: Predictions, targets: Targets, boxes: float, class_only: bool = False, soft: bool = False
+    predictions: Predictions,
+    targets: Targets,
+    boxes: float,
+    class_only: bool = False,
+    soft: bool = False,
+    images: int | None = None,
 ) -> DetectionLoss:
-    """`class_only` drops the box terms but not the box costs. `soft` aims at each label's confidence, not at 1."""
-    matches = match(predictions, targets)
-    scale = 1 / (max(boxes, 1) * len(predictions.logits))
-    focal = _focal(predictions.logits, targets, matches, soft) * (CLASS_WEIGHT * scale)
-    l1 = giou = focal.new_zeros(())
+    """`class_only` drops the box terms but not the box costs. `soft` aims at each label's confidence, not at 1.
+
+    `images` is the whole batch's size, where these are only a part of it.
+    """
+    matches, (layers, own_images, queries, _) = match(predictions, targets), predictions.logits.shape
+    predicted = predictions.boxes[matches.layer, matches.image, matches.query]
+    wanted, scores, labels = (t[matches.image, matches.box] for t in (targets.boxes, targets.scores, targets.labels))
+    positives = Positives(
+        (matches.layer, matches.image, matches.query, labels),
+        scores if soft else torch.ones_like(scores),
+        cache(lambda: iou(predicted.detach(), wanted)),
+    )
+    kind, scale = predictions.class_term, 1 / (max(boxes, 1) * layers)
+    class_scale = scale
+    if kind == "softmax":  # a weighted mean over all queries
+        class_scale = 1 / (layers * (boxes + NO_OBJECT_WEIGHT * max(0, (images or own_images) * queries - boxes)))
+    terms: dict[str, Tensor] = {kind: CLASS_TERMS[kind](predictions, positives) * class_scale}
+    terms |= dict.fromkeys(("l1", "giou"), scores.new_zeros(()))
     if not class_only:
-        predicted = predictions.boxes[matches.layer, matches.image, matches.query]
-        wanted = targets.boxes[matches.image, matches.box]
-        l1 = (predicted - wanted).abs().sum() * (L1_WEIGHT * scale)
-        giou = (1 - generalised_iou(predicted, wanted)).sum() * (GIOU_WEIGHT * scale)
+        terms["l1"] = (predicted - wanted).abs().sum() * (L1_WEIGHT * scale)
+        terms["giou"] = (1 - generalised_iou(predicted, wanted)).sum() * (GIOU_WEIGHT * scale)
+        if (edges := predictions.edges) is not None:
+            layer = matches.layer - (layers - len(edges.logits))
+            terms["edges"] = _edge_loss(edges, layer, matches, wanted, positives.iou()) * (_EDGE_WEIGHT * scale)
     if predictions.proposals is not None:
         objects = replace(targets, labels=torch.zeros_like(targets.labels))
-        extra = detection_loss(predictions.proposals, objects, boxes, class_only, soft)
-        focal, l1, giou = focal + extra.focal, l1 + extra.l1, giou + extra.giou
-    return DetectionLoss(focal, l1, giou, matches)
+        extra = detection_loss(predictions.proposals, objects, boxes, class_only, soft).terms
+        terms = {name: term + extra[name] for name, term in terms.items()}
+    return DetectionLoss(terms, matches)

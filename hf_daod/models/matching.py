@@ -10,7 +10,7 @@ from torch import Tensor
 from hf_daod.core.boxes import generalised_iou
 from hf_daod.core.structures import Predictions, Targets
 
-# The matcher's costs and the loss's terms have the same weights.
+# The matcher's costs and the loss's terms have the same weights. The class's is the focal loss's.
 CLASS_WEIGHT, L1_WEIGHT, GIOU_WEIGHT = 2.0, 5.0, 2.0
 FOCAL_ALPHA = 0.25
 
@@ -27,13 +27,17 @@ class Matches:
 
 def _costs(predictions: Predictions, targets: Targets) -> Tensor:
     """(layers, images, queries, boxes)."""
-    p = predictions.logits.sigmoid()
-    positive = -FOCAL_ALPHA * (1 - p) ** 2 * (p + 1e-8).log()
-    negative = -(1 - FOCAL_ALPHA) * p**2 * (1 - p + 1e-8).log()
-    classes = (positive - negative).gather(3, targets.labels[None, :, None].expand(*p.shape[:3], -1))
+    logits = predictions.logits
+    p = logits.gather(3, targets.labels[None, :, None].expand(*logits.shape[:3], -1)).sigmoid()
+    if predictions.class_term == "softmax":
+        classes = -p
+    else:
+        positive = -FOCAL_ALPHA * (1 - p) ** 2 * (p + 1e-8).log()
+        negative = -(1 - FOCAL_ALPHA) * p**2 * (1 - p + 1e-8).log()
+        classes = CLASS_WEIGHT * (positive - negative)
     predicted, wanted = predictions.boxes[:, :, :, None], targets.boxes[None, :, None]
     distance = (predicted - wanted).abs().sum(-1)
-    return CLASS_WEIGHT * classes + L1_WEIGHT * distance - GIOU_WEIGHT * generalised_iou(predicted, wanted)
+    return classes + L1_WEIGHT * distance - GIOU_WEIGHT * generalised_iou(predicted, wanted)
 
 
 @torch.no_grad()

@@ -1,7 +1,7 @@
 """How a model wants its images: the settings of its processor."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from PIL.Image import Resampling
 from transformers.image_transforms import get_size_with_aspect_ratio
@@ -23,6 +23,16 @@ class Preprocessing:
     mean: tuple[float, ...] = (0.485, 0.456, 0.406)  # of pixels from 0 to 1
     deviation: tuple[float, ...] = (0.229, 0.224, 0.225)
     resample: Resampling = Resampling.BILINEAR
+    antialias: bool = True
+    pad_size: Size | None = None  # of the canvas, where the processor always pads to one
+
+    def with_size(self, size: Mapping[str, int]) -> "Preprocessing":
+        return replace(self, size=size, pad_size=None)
+
+    @property
+    def fixed_size(self) -> Size | None:
+        """The size that every image is stretched to, if there is one."""
+        return (self.size["height"], self.size["width"]) if "height" in self.size else None
 
     @property
     def short_side(self) -> int:
@@ -35,8 +45,8 @@ class Preprocessing:
     def resized(self, size: Size) -> Size:
         """The size that the stock processor gives an image, to the pixel."""
         rule = self.size
-        if "height" in rule:
-            return rule["height"], rule["width"]
+        if self.fixed_size:
+            return self.fixed_size
         if "max_height" in rule:
             scale = min(rule["max_height"] / size[0], rule["max_width"] / size[1])
             height, width = int(size[0] * scale), int(size[1] * scale)

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from hf_daod.models.private_operators import operators_work
 
@@ -180,8 +180,24 @@ def convolve(
     return run(x.contiguous(memory_format=torch.channels_last), weight, bias, residual, relu, stride, padding)
 
 
+def is_plain_convolution(module: Any) -> bool:
+    """Whether `convolve` computes what the module does."""
+    plain = isinstance(module, nn.Conv2d) and type(module).__module__ in (nn.Conv2d.__module__, __name__)
+    return plain and module.padding_mode == "zeros" and isinstance(module.padding, tuple)
+
+
 def dense(layer: Any, x: Tensor, residual: Tensor | None = None, relu: bool = False) -> Tensor:
     """Apply an `nn.Linear` or an `nn.Conv2d`."""
-    if isinstance(layer, torch.nn.Conv2d):
+    if isinstance(layer, nn.Conv2d):
         return convolve(x, layer, layer.weight, layer.bias, residual, relu)
     return linear(x, layer.weight, layer.bias, residual, relu)
+
+
+class FastLinear(nn.Linear):
+    def forward(self, input: Tensor) -> Tensor:
+        return dense(self, input)
+
+
+class FastConv2d(nn.Conv2d):
+    def forward(self, input: Tensor) -> Tensor:
+        return dense(self, input)

@@ -3,6 +3,8 @@
 import ctypes
 import logging
 import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 from transformers.utils import logging as transformers_logging
@@ -21,6 +23,16 @@ def keep_freed_memory() -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_MAX, 0)
         libc.mallopt(_M_TRIM_THRESHOLD, -1)
+
+
+@contextmanager
+def quiet_transformers() -> Iterator[None]:
+    verbosity = transformers_logging.get_verbosity()
+    transformers_logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        transformers_logging.set_verbosity(verbosity)
 
 
 def default_device() -> torch.device:

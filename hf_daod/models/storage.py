@@ -1,49 +1,28 @@
 """Stock transformers folders: config, safetensors and processor."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 from huggingface_hub.errors import HFValidationError
 from huggingface_hub.utils import httpx
 from PIL.Image import Resampling
 from safetensors import SafetensorError
-from transformers import DeformableDetrConfig, DeformableDetrForObjectDetection, DeformableDetrImageProcessor
+from transformers import CONFIG_MAPPING, AutoModelForObjectDetection, PreTrainedConfig
 from transformers.utils import cached_file
 
 from hf_daod.core.errors import UserError
 from hf_daod.models import runtime
 from hf_daod.models.detector import Detector, Execution
+from hf_daod.models.families.catalog import FAMILIES, as_detector, family_of
 from hf_daod.models.preprocessing import Preprocessing
 from hf_daod_kernels import Backend
 
-
-def load_preprocessing(location: str) -> Preprocessing:
-    names = ("preprocessor_config.json", "processor_config.json")
-    if not any(cached_file(location, name, _raise_exceptions_for_missing_entries=False) for name in names):
-        return Preprocessing()
-    processor = DeformableDetrImageProcessor.from_pretrained(location)
-    size = {key: value for key, value in dict(processor.size).items() if value}
-    if not processor.do_resize or len(size) != 2:
-        raise UserError(f"The processor of {location} sets no image size. Turn on do_resize, with both sides in size.")
-    mean = processor.image_mean if processor.do_normalize else (0.0,) * 3
-    deviation = processor.image_std if processor.do_normalize else (1.0,) * 3
-    unit = 255 * (processor.rescale_factor if processor.do_rescale else 1)  # what a white pixel is scaled to
-    resample = Resampling.BILINEAR if processor.resample is None else Resampling(processor.resample)
-    return Preprocessing(size, tuple(m / unit for m in mean), tuple(d / unit for d in deviation), resample)
-
-
-def _load_config(location: str) -> Any:
-    settings, _ = DeformableDetrConfig.get_config_dict(location)
-    if (kind := settings.get("model_type", "typeless")) != "deformable_detr":
-        raise UserError(f"--model {location} is a {kind} model. Only deformable_detr is supported.")
-    # transformers 4 saved a timm backbone as a name with keywords. Version 5 would ask the Hub what the name is.
-    uses_timm = settings.get("use_timm_backbone", True)
-    if uses_timm and settings.get("backbone_kwargs") and not settings.get("backbone_config"):
-        backbone, keywords = settings.pop("backbone", None) or "resnet50", settings.pop("backbone_kwargs")
-        settings["backbone_config"] = {"model_type": "timm_backbone", "backbone": backbone, **keywords}
-    return DeformableDetrConfig.from_dict(settings)
+_WITHOUT_ANTIALIASING = "RfDetrImageProcessor"
 
 
 def model_folder(location: str | Path) -> str:
@@ -52,31 +31,108 @@ def model_folder(location: str | Path) -> str:
     return str(Path(location, "model")) if Path(location, "model", "config.json").is_file() else location
 
 
-def load_model(location: str | Path) -> tuple[Any, Preprocessing]:
-    """The stock model in a folder or on the Hub, in float32, and its processor's settings."""
+@contextmanager
+def explaining_failure(location: str, flag: str = "--model") -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError, RuntimeError, SafetensorError, HFValidationError, httpx.HTTPError) as error:
+        raise UserError(
+            f"Could not load {flag} {location}: {error}\n"
+            "Check the path or id. For a private or gated repository, run `hf auth login`."
+        ) from error
+
+
+def read_settings(location: str | Path, flag: str = "--model") -> dict[str, Any]:
+    """The content of a model's config.json."""
     location = model_folder(location)
     is_path = Path(location).exists() or location.count("/") != 1 or location.startswith((".", "/", "~"))
     if is_path and not Path(location, "config.json").is_file():
         raise UserError(
-            f"--model {location} is neither a folder with a config.json nor a Hub id of the form ORG/NAME. "
+            f"{flag} {location} is neither a folder with a config.json nor a Hub id of the form ORG/NAME. "
             "For a checkpoint of the papers' released code, run `hf-daod convert` first."
         )
-    try:
-        config = _load_config(location)
-        stock, report = DeformableDetrForObjectDetection.from_pretrained(
-            location, config=config, dtype=torch.float32, use_kernels=False, output_loading_info=True
-        )
-        preprocessing = load_preprocessing(location)
-    except (OSError, ValueError, RuntimeError, SafetensorError, HFValidationError, httpx.HTTPError) as error:
+    with explaining_failure(location, flag):
+        return PreTrainedConfig.get_config_dict(location)[0]
+
+
+def _trainable_settings(location: str | Path) -> dict[str, Any]:
+    settings = read_settings(location)
+    if (kind := settings.get("model_type", "typeless")) not in FAMILIES:
+        raise UserError(f"--model {location} is a {kind} model. These can be trained: {', '.join(FAMILIES)}.")
+    return settings
+
+
+def family_at(location: str | Path) -> type[Detector]:
+    return family_of(_trainable_settings(location)["model_type"])
+
+
+def preprocessing_of(processor: Any, location: str) -> Preprocessing:
+    size = {key: value for key, value in dict(processor.size).items() if value}
+    if not processor.do_resize or len(size) != 2:
+        raise UserError(f"The processor of {location} sets no image size. Turn on do_resize, with both sides in size.")
+    mean = processor.image_mean if processor.do_normalize else (0.0,) * 3
+    deviation = processor.image_std if processor.do_normalize else (1.0,) * 3
+    unit = 255 * (processor.rescale_factor if processor.do_rescale else 1)  # what a white pixel is scaled to
+    return Preprocessing(
+        size,
+        tuple(m / unit for m in mean),
+        tuple(d / unit for d in deviation),
+        Resampling.BILINEAR if processor.resample is None else Resampling(processor.resample),
+        type(processor).__name__ != _WITHOUT_ANTIALIASING,
+        (processor.pad_size["height"], processor.pad_size["width"])
+        if processor.do_pad and processor.pad_size
+        else None,
+    )
+
+
+def load_preprocessing(location: str) -> Preprocessing:
+    """A model without a processor gets its family's defaults."""
+    kind = getattr(transformers, family_at(location).processor)
+    names = ("preprocessor_config.json", "processor_config.json")
+    has_own = any(cached_file(location, name, _raise_exceptions_for_missing_entries=False) for name in names)
+    return preprocessing_of(kind.from_pretrained(location) if has_own else kind(), location)
+
+
+def _config(settings: dict[str, Any]) -> Any:
+    # transformers 4 saved a timm backbone as a name, with keywords or none. Version 5 would ask the Hub what it is.
+    uses_timm = settings.get("use_timm_backbone", True) and not settings.get("backbone_config")
+    if uses_timm and settings.get("backbone_kwargs"):
+        backbone, keywords = settings.pop("backbone", None) or "resnet50", settings.pop("backbone_kwargs")
+        settings["backbone_config"] = {"model_type": "timm_backbone", "backbone": backbone, **keywords}
+    return CONFIG_MAPPING[settings["model_type"]].from_dict(settings)
+
+
+def load_weights(kind: Any, location: str, config: Any, flag: str = "--model") -> Any:
+    """A stock model in float32, whole and finite. `kind` is one of transformers' automatic classes."""
+    options = {"dtype": torch.float32, "use_kernels": False, "ignore_mismatched_sizes": True}
+    with runtime.quiet_transformers():  # it would list each spare weight, as published checkpoints have
+        stock, report = kind.from_pretrained(location, config=config, output_loading_info=True, **options)
+    if missing := sorted({*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])}):
         raise UserError(
-            f"Could not load --model {location}: {error}\n"
-            "Check the path or id. For a private or gated repository, run `hf auth login`."
-        ) from error
-    if missing := sorted(report["missing_keys"]):
-        raise UserError(f"--model {location} lacks {len(missing)} of a detector's weights, such as {missing[0]}.")
+            f"{flag} {location} lacks {len(missing)} of the weights that its config.json describes, "
+            f"such as {missing[0]}."
+        )
     if broken := [name for name, tensor in stock.state_dict().items() if not tensor.sum().isfinite()]:
-        raise UserError(f"--model {location} has weights that are not finite, such as {broken[0]}. Take another.")
-    return stock, preprocessing
+        raise UserError(f"{flag} {location} has weights that are not finite, such as {broken[0]}. Take another.")
+    return stock
+
+
+def load_model(location: str | Path) -> tuple[Any, Preprocessing]:
+    """The stock model in a folder or on the Hub, in float32, and its processor's settings."""
+    location = model_folder(location)
+    settings = _trainable_settings(location)
+    with explaining_failure(location):
+        return load_weights(AutoModelForObjectDetection, location, _config(settings)), load_preprocessing(location)
+
+
+def load_detector(
+    location: str | Path, dropout: float = 0.0, from_scratch: bool = False, execution: Execution = Execution()
+) -> tuple[Detector, Preprocessing]:
+    """On the host, in evaluation mode."""
+    stock, preprocessing = load_model(location)
+    detector = as_detector(stock, dropout, from_scratch, execution)
+    detector.prepare_for(preprocessing)
+    return detector.eval(), preprocessing
 
 
 def save_model(stock: Any, preprocessing: Preprocessing, folder: Path) -> None:
@@ -84,12 +140,13 @@ def save_model(stock: Any, preprocessing: Preprocessing, folder: Path) -> None:
     stock.config.name_or_path = ""  # a local path must not travel with the model
     stock.config.backbone_config.name_or_path = ""
     stock.save_pretrained(folder)
-    DeformableDetrImageProcessor(
-        size=dict(preprocessing.size),
-        image_mean=list(preprocessing.mean),
-        image_std=list(preprocessing.deviation),
-        resample=preprocessing.resample,
-    ).save_pretrained(folder)
+    settings: dict[str, Any] = {"size": dict(preprocessing.size), "resample": preprocessing.resample}
+    settings["do_normalize"] = (preprocessing.mean, preprocessing.deviation) != ((0,) * 3, (1,) * 3)
+    if settings["do_normalize"]:
+        settings |= {"image_mean": list(preprocessing.mean), "image_std": list(preprocessing.deviation)}
+    if preprocessing.pad_size:
+        settings |= {"do_pad": True, "pad_size": dict(zip(("height", "width"), preprocessing.pad_size, strict=True))}
+    getattr(transformers, family_of(stock.config.model_type).processor)(**settings).save_pretrained(folder)
 
 
 def load_for_inference(
@@ -100,5 +157,5 @@ def load_for_inference(
     if place.index is not None:
         torch.accelerator.set_device_index(place)  # kernels launch on the current device
     runtime.prepare(place, attention)
-    stock, preprocessing = load_model(location)
-    return Detector(stock, execution=Execution(attention)).to(place).requires_grad_(False).eval(), preprocessing
+    detector, preprocessing = load_detector(location, execution=Execution(attention))
+    return detector.to(place).requires_grad_(False), preprocessing

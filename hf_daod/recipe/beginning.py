@@ -1,5 +1,6 @@
 """Begins a run in its folder, or takes up the one that is there."""
 
+import copy
 from collections.abc import Collection
 
 import torch
@@ -8,6 +9,7 @@ from hf_daod.core.errors import UserError
 from hf_daod.core.records import Dataset
 from hf_daod.core.run_folder import START, RunFolder
 from hf_daod.models.detector import Execution
+from hf_daod.models.families.catalog import as_detector
 from hf_daod.recipe import fingerprints, inputs
 from hf_daod.recipe.changed_inputs import follow_inputs
 from hf_daod.recipe.config import Recipe, Scale
@@ -24,8 +26,8 @@ from hf_daod.training.learner import explaining_memory
 def _begin(
     recipe: Recipe, datasets: dict[str, Dataset], steps: dict[str, int], folder: RunFolder, device: torch.device
 ) -> RunRecord:
-    classes = inputs.source_classes(recipe, datasets["source"]) if recipe.trains_classes else ()
-    detector, preprocessing = first_detector(recipe, classes, recipe.seed)
+    classes = inputs.source_classes(recipe, datasets["source"]) if recipe.trains_classes else recipe.classes
+    detector, preprocessing = first_detector(recipe, classes or (), recipe.seed, recipe.trains_classes)
     last = recipe.plan()[-1]
     image = inputs.usual_image_size(datasets[last.streams[-1]], preprocessing)
     scale = Scale(steps[last.name], epoch_steps(last, datasets, recipe.batch_size), image)
@@ -37,10 +39,9 @@ def _begin(
         raise UserError(f"{recipe.name} has no teacher to merge --pseudo_labels with. Use dru, mean_teacher or mrt.")
     record.mirror = mirrors_by_names(recipe.mirror, detector.classes)
     if record.mirror and recipe.mirror == "auto" and recipe.model is not None:
-        asked = detector.frozen_copy().to(device)
-        asked.execution = Execution(recipe.attention)
+        asked = as_detector(copy.deepcopy(detector.stock), execution=Execution(recipe.attention))
         familiar = datasets["source" if "source" in datasets else "target"]
-        record.mirror = mirrors_by_answers(asked, preprocessing, familiar, recipe.seed)
+        record.mirror = mirrors_by_answers(asked.to(device).eval(), preprocessing, familiar, recipe.seed)
     for name in steps:
         folder.survey(name).unlink(missing_ok=True)
     export(detector, preprocessing, folder, folder.stage(START))

@@ -41,7 +41,6 @@ def _causes(recipe: Recipe) -> dict[str, str]:
         elif len(stages) == 1 and (recipe.steps or recipe.epochs):
             causes[f"{name}.epochs"] = "beside --steps or --epochs"
     if not recipe.trains_classes:
-        causes["classes"] = "since the detector keeps its own classes"
         causes["source_view"] = "since its stage is not run"
     if "target" not in stages[-1].streams:
         causes |= dict.fromkeys(("select", "teacher"), "since no stage trains on --target")

@@ -12,7 +12,7 @@ import torch
 from hf_daod import distributed
 from hf_daod.batches.loader import Loader
 from hf_daod.core.files import remove_drafts
-from hf_daod.core.records import CONFIDENT, Dataset
+from hf_daod.core.records import Dataset
 from hf_daod.core.run_folder import LAST, START, RunFolder
 from hf_daod.evaluation.scoring import precision_recall, score
 from hf_daod.evaluation.tables import as_json
@@ -24,7 +24,7 @@ from hf_daod.label_free.surveying import take_survey
 from hf_daod.method import Method
 from hf_daod.models.detector import Detector, Execution
 from hf_daod.models.preprocessing import Preprocessing
-from hf_daod.models.storage import load_model, save_model
+from hf_daod.models.storage import load_detector, save_model
 from hf_daod.recipe.config import Recipe, Stage
 from hf_daod.recipe.migrations import migrated_state
 from hf_daod.recipe.ownership import OwnFiles
@@ -57,9 +57,9 @@ class Stages:
     def load(self, stage: str, dropout: float = 0.0, from_scratch: bool = False) -> tuple[Detector, Preprocessing]:
         """The detector that a stage left, on the device."""
         recipe = self.recipe
-        stock, preprocessing = load_model(self.result_of(stage))
         execution = Execution(recipe.attention, recipe.compile, recipe.activation_checkpointing)
-        return Detector(stock, dropout, from_scratch, execution).to(self.accelerator.device).eval(), preprocessing
+        detector, preprocessing = load_detector(self.result_of(stage), dropout, from_scratch, execution)
+        return detector.to(self.accelerator.device), preprocessing
 
     def _validate(
         self, method: Method, preprocessing: Preprocessing, cancelled: Callable[[], bool]
@@ -114,7 +114,7 @@ class Stages:
     def _hand_on(self, stage: str, trainer: Trainer, survey: Survey | None, preprocessing: Preprocessing) -> Any:
         """Export a stage's result. Gives the account of the choice, if there was one."""
         detector, selector, selection = trainer.learner.method.exported, trainer.selector, None
-        detector.threshold = CONFIDENT
+        detector.threshold = detector.default_threshold
         if survey is not None and (selector is None or selector.state.objection):
             detector.threshold = distributed.on_main(lambda: Judge(survey, self._source()).examine(detector).threshold)
         if selector is not None:
@@ -131,9 +131,12 @@ class Stages:
         names = list(record.steps)
         first = sum(record.steps[name] for name in names[: names.index(stage.name)])
         from_scratch = previous == START and recipe.model is None and not recipe.detector.pretrained
-        if from_scratch and recipe.activation_checkpointing:
-            logger.info("--activation_checkpointing leaves out the backbone while its batch norm is live.")
         detector, preprocessing = self.load(previous, stage.schedule.dropout, from_scratch)
+        if previous == START and recipe.trains_classes and detector.is_untrained:
+            logger.info("The model's backbone has never been trained, so all of it trains, with live batch norm.")
+            detector, _ = self.load(previous, stage.schedule.dropout, from_scratch=True)
+        if detector.from_scratch and recipe.activation_checkpointing:
+            logger.info("--activation_checkpointing leaves out the backbone while its batch norm is live.")
         torch.manual_seed(recipe.seed + first)  # for the method's extra heads
         method = stage.method(detector, preprocessing)
         survey, selector, options = None, None, method.survey_options or SurveyOptions()
@@ -160,7 +163,7 @@ class Stages:
                 workers,
                 recipe.separate_shards,
             ),
-            stage.schedule,
+            stage.schedule.for_family(detector.learning_rate),
             Span(stage.name, first, record.steps[stage.name], record.horizon[stage.name]),
             recipe,
             MetricsLog(self.folder.metrics, self.accelerator, logged),

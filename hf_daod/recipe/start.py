@@ -1,17 +1,20 @@
 """The detector that a run starts from."""
 
+import difflib
 import logging
 import textwrap
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 import torch
 
 from hf_daod.core.errors import UserError, require
 from hf_daod.data.classes import class_key
-from hf_daod.models.creation import PAPER_BACKBONE, DetectorConfig, new_model, replace_classes
+from hf_daod.models.creation import PAPER_BACKBONE, DetectorConfig, new_model
 from hf_daod.models.detector import Detector
-from hf_daod.models.preprocessing import Preprocessing, size_rule
-from hf_daod.models.storage import load_model
+from hf_daod.models.families.catalog import as_detector
+from hf_daod.models.preprocessing import Preprocessing
+from hf_daod.models.storage import load_detector
 
 logger = logging.getLogger(__name__)
 
@@ -37,21 +40,39 @@ class DetectorOptions:
             raise UserError("--backbone and --detector describe a new detector. Leave them out, or leave out --model.")
 
 
-def first_detector(options: DetectorOptions, classes: tuple[str, ...], seed: int) -> tuple[Detector, Preprocessing]:
+def _narrowed(detector: Detector, wanted: Sequence[str]) -> tuple[str, ...]:
+    """In the model's own spelling."""
+    own = {class_key(name): name for name in detector.classes}
+    require(len(set(map(class_key, wanted))) == len(wanted), "classes", "without repeats")
+    for name in wanted:
+        if class_key(name) not in own:
+            near = [own[key] for key in difflib.get_close_matches(class_key(name), own)]
+            known = ", ".join(near) or textwrap.shorten(", ".join(own.values()), 1000)
+            raise UserError(
+                f"--classes has {name}, which the model lacks. Its {'nearest' if near else 'own'} classes: {known}. "
+                "New classes need labelled images, and source_only."
+            )
+    return tuple(own[class_key(name)] for name in wanted)
+
+
+def first_detector(
+    options: DetectorOptions, classes: Sequence[str], seed: int, may_add_classes: bool = True
+) -> tuple[Detector, Preprocessing]:
     """Without `classes`, a given model keeps its own."""
     torch.manual_seed(seed)
     if options.model is None:
-        stock, preprocessing = new_model(options.backbone or PAPER_BACKBONE, options.detector, classes), Preprocessing()
+        detector = as_detector(new_model(options.backbone or PAPER_BACKBONE, options.detector, classes))
+        preprocessing = Preprocessing()
     else:
-        stock, preprocessing = load_model(options.model)
-    detector = Detector(stock)
+        detector, preprocessing = load_detector(options.model)
+    classes = tuple(classes) if may_add_classes else _narrowed(detector, classes)
     if classes and classes != detector.classes:
         rows = {class_key(name): row for row, name in enumerate(detector.classes)}
         old_rows = [rows.get(class_key(name)) for name in classes]
-        replace_classes(stock, classes, old_rows)
+        detector.replace_classes(classes, old_rows)
         new = [name for name, row in zip(classes, old_rows, strict=True) if row is None]
         names = textwrap.shorten(", ".join(new), 300) or "none"
-        logger.info("The detector now has the data's %d classes. New to it: %s.", len(classes), names)
+        logger.info("The detector's classes are now %d. New to it: %s.", len(classes), names)
     if options.image_size is not None:
-        preprocessing = replace(preprocessing, size=size_rule(options.image_size, options.max_image_size))
+        preprocessing = detector.at_size(preprocessing, options.image_size, options.max_image_size)
     return detector, preprocessing

@@ -1,6 +1,6 @@
 """AdamW at two rates, and its schedule."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
@@ -31,21 +31,28 @@ class Schedule:
 
     epochs: float = 30
     """Its length without --steps or --epochs, and otherwise its weight in sharing those among the stages."""
-    learning_rate: float = 2e-4
-    """The main rate."""
+    learning_rate: float | None = None
+    """The main rate. By default that of the detector's family, times the rate factor."""
     drop_at: float | None = None
     """The share of the stage after which rates drop tenfold."""
     dropout: float = 0.0
-    """The student's dropout."""
+    """The student's dropout, in Deformable DETR."""
+    rate_factor: float = 1
+    """Without a learning rate, the multiple of the family's that is taken."""
 
     def check(self, flag: str) -> None:
         """A recipe may have several schedules, so only it knows this one's flag."""
         require(self.epochs > 0, f"{flag}.epochs", "positive")
-        require(self.learning_rate > 0, f"{flag}.learning_rate", "positive")
+        require(self.learning_rate is None or self.learning_rate > 0, f"{flag}.learning_rate", "positive")
+        require(self.rate_factor > 0, f"{flag}.rate_factor", "positive")
         require(self.drop_at is None or 0 <= self.drop_at <= 1, f"{flag}.drop_at", "from 0 to 1")
         require(0 <= self.dropout < 1, f"{flag}.dropout", "from 0 to below 1")
 
+    def for_family(self, own_rate: float) -> "Schedule":
+        return replace(self, learning_rate=self.learning_rate or own_rate * self.rate_factor)
+
     def rate_at(self, step: int, horizon: int) -> float:
+        assert self.learning_rate is not None, "call for_family first"
         dropped = self.drop_at is not None and step >= round(self.drop_at * horizon)
         return self.learning_rate * (0.1 if dropped else 1)
 

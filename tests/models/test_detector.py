@@ -9,8 +9,9 @@ from transformers import DeformableDetrConfig, DeformableDetrForObjectDetection,
 
 from hf_daod.batches.collation import normalise
 from hf_daod.core.errors import UserError
-from hf_daod.models.creation import DetectorConfig, new_model, replace_classes
-from hf_daod.models.detector import Detector, Execution
+from hf_daod.models.creation import DetectorConfig, new_model
+from hf_daod.models.detector import Execution
+from hf_daod.models.families.catalog import as_detector
 from hf_daod.models.losses import detection_loss
 from hf_daod.models.preprocessing import Preprocessing
 from hf_daod.models.storage import load_model, save_model
@@ -52,7 +53,7 @@ def padded_images():
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_outputs_and_gradients_are_the_stock_models(variant):
     stock, (images, mask) = random_stock(variant), padded_images()
-    detector = Detector(stock).eval()
+    detector = as_detector(stock).eval()
     ours, theirs = detector.predict(images), stock(images.pixels, mask)
     torch.testing.assert_close(ours.logits[-1], theirs.logits, rtol=1e-4, atol=1e-4)
     torch.testing.assert_close(ours.boxes[-1], theirs.pred_boxes, rtol=1e-4, atol=1e-5)
@@ -68,8 +69,8 @@ def test_outputs_and_gradients_are_the_stock_models(variant):
 def test_half_precision_checkpoints_train_every_head_and_save_whole(tmp_path, variant):
     random_stock(variant).half().save_pretrained(tmp_path / "half")
     stock, preprocessing = load_model(tmp_path / "half")
-    replace_classes(stock, ["a", "b", "c", "d"], [2, None, 0, 1])
-    detector, source = Detector(stock), reference.batch(0).source
+    detector, source = as_detector(stock), reference.batch(0).source
+    detector.replace_classes(["a", "b", "c", "d"], [2, None, 0, 1])
     optimizer = Optimizer(detector, OptimizerConfig())
     detection_loss(detector.predict(source.images), source.targets, source.targets.total).total.backward()
     assert all(p.dtype == torch.float32 and p.grad.isfinite().all() for p in optimizer.parameters.values())
@@ -83,7 +84,7 @@ def test_half_precision_checkpoints_train_every_head_and_save_whole(tmp_path, va
 def test_new_classes_start_at_the_prior_and_old_ones_keep_their_weights():
     detector, images = reference.detector(), reference.batch(0).source.images
     before = detector.predict(images).logits
-    replace_classes(detector.stock, ["triangle", "star"], [2, None])
+    detector.replace_classes(["triangle", "star"], [2, None])
     assert detector.classes == ("triangle", "star")
     torch.testing.assert_close(detector.predict(images).logits[..., 0], before[..., 2])
     assert detector.stock.class_embed[0].bias[1].item() == pytest.approx(-math.log(99))
@@ -98,25 +99,25 @@ def test_a_new_detector_has_imagenet_weights_and_the_originals_start(tmp_path):
     torch.manual_seed(0)
     stock = new_model("resnet18.a1_in1k", DetectorConfig(**vars(SMALL) | {"pretrained": True}), ["a", "b", "c"])
     save_model(stock, Preprocessing(), tmp_path)
-    detector, source = Detector(load_model(tmp_path)[0]).eval(), reference.batch(0).source
+    detector, source = as_detector(load_model(tmp_path)[0]).eval(), reference.batch(0).source
     output = detector(source.images)
     torch.testing.assert_close(
         output.features.last_map, imagenet.eval()(source.images.pixels)[-1], rtol=1e-3, atol=1e-4
     )
-    assert detection_loss(output.predictions, source.targets, source.targets.total).focal < 3
+    assert detection_loss(output.predictions, source.targets, source.targets.total).terms["focal"] < 3
     torch.testing.assert_close(output.predictions.boxes[..., 2:].unique(), torch.tensor([-2.0]).sigmoid())
     frozen = {name.split(".")[4] for name, p in detector.named_parameters() if not p.requires_grad}
     assert frozen == {"conv1", "layer1"}
 
 
 def test_a_backbone_from_scratch_has_live_norms_that_load_frozen(tmp_path):
-    detector = Detector(new_model("test_resnet", SMALL, ["a"]), from_scratch=True).train()
+    detector = as_detector(new_model("test_resnet", SMALL, ["a"]), from_scratch=True).train()
     images = reference.batch(0).source.images
     detector.predict(images).logits.sum().backward()
     assert detector.stock.model.backbone.model.conv1[0].weight.grad.any()
     assert detector.stock.model.backbone.model.bn1.running_mean.any()
     save_model(detector.stock, Preprocessing(), tmp_path)
-    loaded = Detector(load_model(tmp_path)[0]).train()
+    loaded = as_detector(load_model(tmp_path)[0]).train()
     torch.testing.assert_close(
         loaded.predict(images).logits, detector.eval().predict(images).logits, rtol=1e-4, atol=1e-4
     )

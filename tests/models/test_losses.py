@@ -32,7 +32,9 @@ def test_any_number_of_boxes(counts):
     assert predictions.logits.grad.isfinite().all() and predictions.boxes.grad.isfinite().all()
     wanted = torch.zeros(2, 2, 5, 1)
     wanted[loss.matches.layer, loss.matches.image, loss.matches.query] = 1
-    torch.testing.assert_close(loss.focal, sigmoid_focal_loss(predictions.logits, wanted).sum() / max(1, sum(counts)))
+    torch.testing.assert_close(
+        loss.terms["focal"], sigmoid_focal_loss(predictions.logits, wanted).sum() / max(1, sum(counts))
+    )
 
 
 def test_proposals_are_trained_as_class_zero():

@@ -14,7 +14,8 @@ from hf_daod.batches.collation import normalise, to_unit
 from hf_daod.batches.views import resize
 from hf_daod.method import Step
 from hf_daod.models import backbone
-from hf_daod.models.detector import Detector, Execution
+from hf_daod.models.detector import Execution
+from hf_daod.models.families.catalog import as_detector
 from hf_daod.models.storage import load_model, load_preprocessing, save_model
 from hf_daod.recipe import processes
 from hf_daod.recipe.catalog import load_recipe
@@ -37,7 +38,11 @@ def parsed(command):
 @pytest.mark.parametrize(
     ("command", "message"),
     [
-        ("dru --target A --target=B", "--target is given more than once"),
+        ("dru --val A --val=B", "--val is given more than once"),
+        ("dru --target A --target=./A", "--target names A twice"),
+        ("dru --target A --target=", "--target must be a path"),
+        ("dru --target A --val_share 0.2", "--val_share needs labelled images"),
+        ("source_only --source A --val_share 20", "--val_share must be between 0 and 1"),
         ("source_only --classes [a] --classes [b]", "--classes is given more than once"),
         ("mrt --source_schedule.epochs 0", "--source_schedule.epochs must be"),
         ("mrt --mae_schedule.dropout 2", "--mae_schedule.dropout must be"),
@@ -62,6 +67,17 @@ def test_empty_options_keep_their_defaults_unless_null_is_a_value(tmp_path):
 def test_paths_are_not_yaml():
     recipe = parsed("dru --output 'out: v2' --target 'Site A: night' --val 007")
     assert (recipe.output, recipe.target, recipe.val) == ("out: v2", "Site A: night", "007")
+
+
+def test_targets_add_up_and_flags_replace_those_of_a_file(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "[a]").mkdir()
+    save_text(tmp_path / "two.yaml", "target:\n- A\n- 'B: 2'")
+    save_text(tmp_path / "one.yaml", "target: '[a]'")
+    assert parsed("dru --target 007 --steps 2 --target='B: 2'").target == ["007", "B: 2"]
+    assert parsed("dru --config two.yaml").target == ["A", "B: 2"]
+    assert parsed("dru --config two.yaml --target C").target == parsed("dru --target [C]").target == "C"
+    assert parsed("dru --target [a]").target == parsed("dru --config one.yaml").target == "[a]"
 
 
 @pytest.mark.parametrize(
@@ -101,7 +117,7 @@ def test_a_mac_trains_on_its_cpu(monkeypatch, device, asked, cpu):
 
 
 def test_from_scratch_all_but_live_batch_norm_is_recomputed():
-    detector = Detector(load_model(reference.DETECTOR)[0], 0, True, Execution(activation_checkpointing=True))
+    detector = as_detector(load_model(reference.DETECTOR)[0], 0, True, Execution(activation_checkpointing=True))
     calls = []
     detector.layer_runner(lambda x: calls.append(x) or x.exp())(torch.ones(1, requires_grad=True)).backward()
     assert len(calls) == 2 and detector.layer_runner(backbone.residual_block) is backbone.residual_block

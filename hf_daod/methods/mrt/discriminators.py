@@ -1,5 +1,6 @@
 """MRT's domain discriminators, behind gradient reversal."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
@@ -9,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from hf_daod.core.errors import require
-from hf_daod.models.detector import Detector, Output
+from hf_daod.models.detector import Detector, FeatureMap, Output
 from hf_daod.models.products import dense
 
 SOURCE, TARGET = 0, 1
@@ -55,6 +56,13 @@ def _entropy(layers: Any, x: Tensor, domain: int, mask: Tensor | None = None) ->
     return (entropy if mask is None else entropy * mask).flatten(1).sum(1)
 
 
+def _mean_entropy(discriminators: Any, maps: Sequence[FeatureMap], domain: int) -> Tensor:
+    """(images,): over each image's own cells in all the maps."""
+    sums = [_entropy(layers, own.values, domain, own.mask) for layers, own in zip(discriminators, maps, strict=True)]
+    cells = sum(own.values.shape[2:].numel() if own.mask is None else own.mask.sum((1, 2)) for own in maps)
+    return torch.stack(sums).sum(0) / cells
+
+
 class Discriminators(nn.Module):
     def __init__(self, detector: Detector, config: DiscriminatorConfig) -> None:
         super().__init__()
@@ -62,23 +70,21 @@ class Discriminators(nn.Module):
         if config.backbone:
             self.backbone = _convolutions(detector.backbone_channels, width, width, 2)
         if config.encoder:
-            self.encoder = nn.ModuleList(_convolutions(width, width, width, 2) for _ in range(detector.levels))
+            channels = detector.encoded_channels
+            self.encoder = nn.ModuleList(_convolutions(channels, width, width, 2) for _ in range(detector.levels))
         if config.decoder:
             self.decoder = nn.ModuleList(nn.Linear(*sizes) for sizes in pairwise((width, width, width, 2)))
 
     def forward(self, output: Output, domain: int, shares: Tensor, images: int) -> dict[str, Tensor]:
         """`shares` is each image's part of the whole batch's area, and `images` the whole batch's size."""
-        config, features, geometry = self.config, output.features, output.features.geometry
-        masks = [None if geometry.valid is None else mask for mask in geometry.masks]
-        cells = [mask.sum((1, 2)) for mask in geometry.masks]
-        losses = {}
+        config, losses = self.config, {}
         if config.backbone:
-            sums = _entropy(self.backbone, features.last_map, domain, masks[features.last_level])
-            losses["domain_backbone"] = config.backbone * (sums / cells[features.last_level] * shares).sum()
+            mean = _mean_entropy([self.backbone], [output.last_map], domain)
+            losses["domain_backbone"] = config.backbone * (mean * shares).sum()
         if config.encoder:
-            levels = zip(self.encoder, geometry.split(output.memory.tokens), masks, strict=True)
-            sums = torch.stack([_entropy(layers, level, domain, mask) for layers, level, mask in levels]).sum(0)
-            losses["domain_encoder"] = config.encoder * (sums / sum(cells) * shares).sum()
+            losses["domain_encoder"] = (
+                config.encoder * (_mean_entropy(self.encoder, output.encoded, domain) * shares).sum()
+            )
         if config.decoder:
             entropy = _entropy(self.decoder, output.queries, domain).sum()
             losses["domain_decoder"] = config.decoder * entropy / (images * output.queries.shape[1])

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from hf_daod.core.structures import Size
 from hf_daod.models.creation import new_decoder_layer
-from hf_daod.models.detector import Detector, Features, full_precision
+from hf_daod.models.families.deformable_detr import DeformableDetr, Features, full_precision
 from hf_daod.models.layers import Memory, decoder_layer
 from hf_daod.models.products import dense
 
@@ -23,7 +23,7 @@ def draw_visible(seeds: Sequence[int], tokens: int, mask_ratio: float) -> Tensor
 class MaeDecoder(nn.Module):
     """One query for each cell of the backbone's last map. `grid` is that map's shape at the usual image size."""
 
-    def __init__(self, detector: Detector, grid: Size, layers: int = 2) -> None:
+    def __init__(self, detector: DeformableDetr, grid: Size, layers: int = 2) -> None:
         super().__init__()
         width = detector.width
         self.queries = nn.Parameter(torch.randn(*grid, 2 * width))  # position, then content
@@ -44,7 +44,7 @@ class MaeDecoder(nn.Module):
             table = F.interpolate(table, extent, mode="bilinear")
         return F.pad(table[0], (0, shape[1] - extent[1], 0, shape[0] - extent[0])).flatten(1).t()
 
-    def forward(self, detector: Detector, features: Features, memory: Memory, visible: Tensor) -> Tensor:
+    def forward(self, detector: DeformableDetr, features: Features, memory: Memory, visible: Tensor) -> Tensor:
         """(images,): the mean squared error over each image's own cells, masked or not."""
         geometry, level = features.geometry, features.last_level
         tables = [self._table(extent, geometry.shapes[level]) for extent in geometry.extents[level]]

@@ -14,8 +14,9 @@ from hf_daod.methods.mean_teacher import MeanTeacher, RetrainingConfig, TeacherC
 from hf_daod.methods.mrt.discriminators import SOURCE, TARGET, DiscriminatorConfig, Discriminators
 from hf_daod.methods.mrt.mae_decoder import MaeDecoder, draw_visible
 from hf_daod.methods.mrt.thresholds import DynamicThresholds, ThresholdConfig, matched_confidence
-from hf_daod.models.detector import Detector, Features
-from hf_daod.models.losses import detection_loss
+from hf_daod.methods.source_only import source_loss
+from hf_daod.models.detector import Detector
+from hf_daod.models.families.deformable_detr import DeformableDetr, Features
 from hf_daod.recipe.config import Scale
 
 _LAST_STRIDE = 32
@@ -74,10 +75,14 @@ def _shares(images: Images, whole_area: float) -> Tensor:
 class MaeBranch(MaeDecoder):
     def __init__(self, detector: Detector, config: MaeConfig) -> None:
         assert config.grid is not None, "resolve the config first"
+        assert isinstance(detector, DeformableDetr), "no other family's encoder can leave tokens out"
         super().__init__(detector, config.grid)
         self.config = config
 
-    def loss(self, student: Detector, features: Features, batch: TargetBatch, step: Step) -> Tensor:
+    def loss(self, student: Detector, features: Features | None, batch: TargetBatch, step: Step) -> Tensor:
+        """`features` are the strong view's, if they are at hand."""
+        assert isinstance(student, DeformableDetr)
+        features = features or student.extract(batch.strong)
         visible = draw_visible(batch.seeds, features.tokens.shape[1], self.config.mask_ratio)
         errors = self(student, features, student.encode(features, visible), visible)
         return (errors * _shares(batch.strong, step["target_area"])).sum()
@@ -97,8 +102,8 @@ class CrossDomainMae(Method):
 
     def forward(self, lesson: SourceBatch | TargetBatch, step: Step) -> dict[str, Tensor]:
         if isinstance(lesson, TargetBatch):
-            return {"mae": self.mae.loss(self.student, self.student.extract(lesson.strong), lesson, step)}
-        return detection_loss(self.student.predict(lesson.images), lesson.targets, step["source_boxes"]).named("source")
+            return {"mae": self.mae.loss(self.student, None, lesson, step)}
+        return source_loss(self.student.predict(lesson.images), lesson, step).named("source")
 
 
 class Mrt(MeanTeacher):
@@ -112,14 +117,14 @@ class Mrt(MeanTeacher):
         thresholds: ThresholdConfig,
         discriminators: DiscriminatorConfig,
         mae: MaeConfig,
-        source_loss: bool = True,
+        learns_source: bool = True,
     ) -> None:
         super().__init__(student, teacher, retraining)
         self.views = {"source": View(strong=True, mosaic=bool(teacher.mosaic_steps)), "target": View(strong=True)}
         self.thresholds = DynamicThresholds(len(student.classes), teacher.fixed_threshold, thresholds)
         self.discriminators = Discriminators(student, discriminators)
         self.mae, self.mae_steps = MaeBranch(student, mae) if mae.enabled else None, mae.steps or 0
-        self.needs_source = source_loss or mae.enabled or thresholds.dynamic or any(vars(discriminators).values())
+        self.needs_source = learns_source or mae.enabled or thresholds.dynamic or any(vars(discriminators).values())
 
     def begin(self, survey: Survey) -> None:
         super().begin(survey)
@@ -135,14 +140,14 @@ class Mrt(MeanTeacher):
 
     def _learn_source(self, source: SourceBatch, step: Step) -> dict[str, Tensor]:
         output = self.student(source.images)
-        loss = detection_loss(output.predictions, source.targets, step["source_boxes"])
+        loss = source_loss(output.predictions, source, step)
         step.count("confidence", matched_confidence(output.predictions, loss.matches))
         domain = self.discriminators(output, SOURCE, _shares(source.images, step["source_area"]), step.images)
         return loss.named("source") | {f"source_{name}": value for name, value in domain.items()}
 
     def _learn_target(self, lesson: TargetLesson, step: Step) -> dict[str, Tensor]:
         output = self.student(lesson.batch.strong)
-        loss = detection_loss(output.predictions, lesson.labels, step["teacher_boxes"], self.teaching.class_only)
+        loss = self.taught(output.predictions, lesson.labels, step)
         domain = self.discriminators(output, TARGET, _shares(lesson.batch.strong, step["target_area"]), step.images)
         losses = loss.named("target") | {f"target_{name}": value for name, value in domain.items()}
         if self.mae is not None and step.index < self.mae_steps:

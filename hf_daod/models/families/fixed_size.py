@@ -1,0 +1,55 @@
+"""What the families share that are trained at one image size, and take only some others."""
+
+from abc import abstractmethod
+from typing import Any
+
+from hf_daod.core.errors import UserError
+from hf_daod.core.structures import Size
+from hf_daod.models.families.stock_pass import StockPass
+from hf_daod.models.preprocessing import Preprocessing
+
+
+class FixedSize(StockPass):
+    """Other inputs are padded, as test-time augmentation's are."""
+
+    default_threshold = 0.4  # a score is the box's expected IoU
+
+    def __init__(self, *options: Any, **named: Any) -> None:
+        super().__init__(*options, **named)
+        self._least_canvas: Size = (1, 1)
+
+    @property
+    @abstractmethod
+    def _side_step(self) -> int:
+        """Both sides of an input are multiples of this many pixels."""
+
+    @property
+    @abstractmethod
+    def _strides(self) -> list[int]:
+        """Of the maps from whose cells the queries are chosen."""
+
+    def _has_room_for_queries(self, height: int, width: int) -> bool:
+        return sum((height // stride) * (width // stride) for stride in self._strides) >= self.stock.config.num_queries
+
+    def _canvas(self, least: Size) -> Size:
+        step = self._side_step
+        height, width = (-(-max(sides) // step) * step for sides in zip(least, self._least_canvas, strict=True))
+        while not self._has_room_for_queries(height, width):
+            height, width = height + step, width + step
+        return height, width
+
+    def prepare_for(self, preprocessing: Preprocessing) -> None:
+        self._least_canvas = preprocessing.pad_size or (1, 1)
+
+    def at_size(self, preprocessing: Preprocessing, short_side: int, long_side: int | None) -> Preprocessing:
+        """Images are stretched to it, in the proportions of the model's own size if it has one."""
+        self._least_canvas = (1, 1)
+        height, width = preprocessing.fixed_size or (1, 1)
+        sides = short_side, long_side or round(short_side * max(height, width) / min(height, width))
+        size = sides if height <= width else sides[::-1]
+        if (usable := self._canvas(size)) != size:
+            raise UserError(
+                f"This {self.title} can't take images of {size[0]} x {size[1]}. The next size that it can take is "
+                f"--image_size {min(usable)}" + f" --max_image_size {max(usable)}" * (usable[0] != usable[1]) + "."
+            )
+        return preprocessing.with_size({"height": size[0], "width": size[1]})
