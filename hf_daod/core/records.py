@@ -2,13 +2,16 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from types import MappingProxyType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import ArrayLike
+
+if TYPE_CHECKING:
+    from PIL import Image
 
 Cursor = Any  # A place in an endless stream, made of plain JSON values.
 CONFIDENT = 0.3  # the score from which a detection is shown. Focal loss leaves many right ones below the usual 0.5.
@@ -70,12 +73,22 @@ class Detections:
 
 
 @dataclass(frozen=True)
+class Frame:
+    """One picture of a video."""
+
+    video: Path
+    video_name: str  # its path inside the dataset
+    time: float  # seconds since the video's first frame
+    pixels: "Callable[[], Image.Image]" = field(compare=False)  # in RGB, as a player shows it
+
+
+@dataclass(frozen=True)
 class Record:
     """One image, not yet decoded."""
 
     name: str  # path inside the dataset, with forward slashes
     id: int | str  # the annotation file's own id, or else the position from 1
-    image: Path | bytes | Callable[[], bytes]  # a file, its content, or a function that fetches the content
+    image: Path | bytes | Callable[[], bytes] | Frame  # a file, its content, a function that fetches that, or a frame
     annotations: Annotations | None  # None when the data has no labels or was opened without them
     external: Detections | None = None  # another model's detections on a target image, with boxes relative to it
     size: tuple[int, int] | None = None  # width and height, where opening the labels has told them

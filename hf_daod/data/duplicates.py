@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from hf_daod.core.grouping import grouped
-from hf_daod.core.records import Dataset
+from hf_daod.core.records import Dataset, Frame
 from hf_daod.data.classes import MappedDataset
 from hf_daod.data.images import image_content
-from hf_daod.data.indexed import IndexedDataset
+from hf_daod.data.indexed import IndexedDataset, listed
 
 STREAMED_IMAGES_COMPARED = 200
 _SAMPLE_BYTES = 256  # from the middle, past any header
@@ -59,9 +59,10 @@ def shared_images(first: Dataset, second: Dataset) -> list[tuple[str, str]]:
 def _contents(dataset: Dataset) -> Iterator[Content]:
     while isinstance(dataset, MappedDataset):
         dataset = dataset.original
-    for record in islice(dataset, None if isinstance(dataset, IndexedDataset) else STREAMED_IMAGES_COMPARED):
-        with suppress(OSError):
-            yield content_of(record.name, image_content(record))
+    for record in islice(listed(dataset), None if isinstance(dataset, IndexedDataset) else STREAMED_IMAGES_COMPARED):
+        if not isinstance(record.image, Frame):
+            with suppress(OSError):
+                yield content_of(record.name, image_content(record))
 
 
 def _sample(content: Content) -> bytes:

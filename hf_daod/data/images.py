@@ -12,7 +12,7 @@ import numpy as np
 from PIL import ExifTags, Image, ImageFile, TiffImagePlugin, UnidentifiedImageError
 
 from hf_daod.core.errors import UserError
-from hf_daod.core.records import Record
+from hf_daod.core.records import Frame, Record
 from hf_daod.data.pixels import to_rgb
 
 MAX_PIXELS = 80_000_000  # below the size at which Pillow starts to warn
@@ -69,18 +69,32 @@ def is_hidden(part: str) -> bool:
     return (part.startswith(".") and part not in (".", "..")) or part in ("__MACOSX", "@eaDir")
 
 
-def decode(record: Record) -> Image.Image:
-    """The image in 8-bit RGB, upright. What is transparent shows white."""
+def decode(record: Record, least_side: int | None = None) -> Image.Image:
+    """The image in 8-bit RGB, upright. What is transparent shows white.
+
+    With `least_side`, a JPEG may come smaller, which is several times as fast.
+    """
+    if isinstance(record.image, Frame):
+        return record.image.pixels()
     with _opened(image_content(record), record.name) as (image, file):
         orientation = _orientation(image)
+        if least_side:
+            image.draft(None, (least_side, least_side))
         rgb = to_rgb(image, file)
     # Pillow turns a TIFF itself, while loading it.
     turned = orientation == 1 or image.format == "TIFF"
     return rgb if turned else rgb.transpose(_TRANSPOSES[orientation])
 
 
+def thumbnail(record: Record, side: int) -> Image.Image:
+    """Grey and square."""
+    return decode(record, least_side=8 * side).convert("L").resize((side, side), Image.Resampling.BILINEAR)
+
+
 def image_size(record: Record) -> tuple[int, int]:
     """(width, height) as displayed, without decoding."""
+    if isinstance(record.image, Frame) and record.size:
+        return record.size
     return read_header(image_content(record), record.name)[:2]
 
 
@@ -103,6 +117,7 @@ def read_values(path: str) -> np.ndarray:
 
 def image_content(record: Record) -> Path | bytes:
     """The image's file, or its content, fetched if need be."""
+    assert not isinstance(record.image, Frame), "a video's frame has no file of its own"
     return record.image() if callable(record.image) else record.image
 
 

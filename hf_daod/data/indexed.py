@@ -34,14 +34,24 @@ class IndexedDataset(Dataset):
     @abstractmethod
     def __getitem__(self, index: int) -> Record: ...
 
+    def is_dropped(self, index: int) -> bool:
+        """Whether reading passes this image over, as it does a video's still frames. `size` counts it."""
+        return False
+
     def __iter__(self) -> Iterator[Record]:
-        return map(self.__getitem__, range(self.size))
+        return listed(self)
 
     def endless(
         self, seed: int, cursor: Cursor = None, shard: tuple[int, int] = (0, 1)
     ) -> Iterator[tuple[Record, Cursor]]:
         for index, after in endless_order(self.size, seed, cursor, shard):
-            yield self[index], after
+            if not self.is_dropped(index):
+                yield self[index], after
+
+
+def listed(dataset: Dataset) -> Iterator[Record]:
+    """The records in order, with the dropped ones. Unlike iterating, this decodes no video."""
+    return map(dataset.__getitem__, range(dataset.size)) if isinstance(dataset, IndexedDataset) else iter(dataset)
 
 
 class PackedAnnotations:

@@ -5,8 +5,7 @@ import os
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from itertools import islice
-from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from hf_daod.core.errors import UserError
 from hf_daod.core.records import Dataset
@@ -34,10 +33,16 @@ LOST_LABELS = "labels that don't reach their images, which stops training and sc
 _TRIED_IMAGES = 8
 
 T = TypeVar("T")
+Data = Any  # a path, or a Dataset, IterableDataset or DatasetDict of `datasets`, which is slow to import
+
+
+def path_of(data: Data) -> str | None:
+    """None for data that is no file, folder or Hub address."""
+    return os.fspath(data) if isinstance(data, str | os.PathLike) else None
 
 
 def open_dataset(
-    location: str | Path,
+    data: Data,
     options: DataOptions = DataOptions(),
     *,
     purpose: Purpose = "train",
@@ -45,7 +50,7 @@ def open_dataset(
     partly_labelled: bool = False,
     log: bool = True,
 ) -> Dataset:
-    """A file, a folder or a Hub dataset. `purpose` picks the split unless the options name one.
+    """A file, a folder, a Hub dataset or a `datasets` object. `purpose` picks the split unless the options name one.
 
     With `labels=False` no record has annotations, and a folder gives its images whatever its label files list.
     Images that would wrongly pass for empty scenes are an error unless `partly_labelled` allows them: a split without
@@ -53,9 +58,16 @@ def open_dataset(
     """
     from hf_daod.data.streams import opening as streams
 
-    if not str(location):
+    if (location := path_of(data)) is None:
+        if not streams.handles(data):
+            raise UserError(
+                f"The data can't be of the type {type(data).__name__}. Give a path, or a Dataset, IterableDataset or "
+                "DatasetDict of the `datasets` library."
+            )
+        dataset = streams.open_stream(data, options, purpose=purpose, labels=labels)
+    elif not location:
         raise UserError("The data's path is empty. Give a file, a folder or hf://datasets/ORG/NAME.")
-    if options.format not in FORMATS.keys() - {IMAGE_FOLDER} and streams.handles(location):
+    elif options.format not in FORMATS.keys() - {IMAGE_FOLDER} and streams.handles(location):
         dataset = streams.open_stream(location, options, purpose=purpose, labels=labels)
     elif not os.path.exists(os.path.expanduser(location)):
         raise UserError(f"{location} doesn't exist. Give a file, a folder or hf://datasets/ORG/NAME.")

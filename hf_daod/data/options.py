@@ -34,3 +34,7 @@ class DataOptions:
     """The boxes' convention in a stream or a metadata.jsonl, where the values don't tell, or in an odd COCO file."""
     class_names: tuple[str, ...] | None = None
     """A stream's or a metadata.jsonl's classes in the order of their numbers from 0, where it doesn't declare them."""
+    frame_rate: float | None = None
+    """Frames to take from each second of video. By default 1, or more from short footage. 0 leaves videos out."""
+    still_frames: Literal["drop", "keep"] | None = None
+    """Frames in which nothing has changed. By default they are dropped, except by predict."""

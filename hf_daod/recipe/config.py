@@ -75,6 +75,7 @@ class Recipe(ExecutionOptions, TrainerConfig, InputOptions, DetectorOptions):
 
     def __post_init__(self) -> None:
         TrainerConfig.__post_init__(self)
+        InputOptions.__post_init__(self)
         DetectorOptions.__post_init__(self)
         ExecutionOptions.__post_init__(self)
         for name in ("steps", "epochs", "batch_size"):

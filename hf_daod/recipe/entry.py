@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch.distributed
@@ -10,19 +10,21 @@ import torch.distributed
 from hf_daod.core.terminal import as_command, show_log
 from hf_daod.recipe.catalog import load_recipe
 from hf_daod.recipe.config import Recipe
+from hf_daod.recipe.data_objects import with_stand_ins
 from hf_daod.recipe.demo.running import run_demo
 from hf_daod.recipe.idle_options import warn_of_idle_options
+from hf_daod.recipe.inputs import NO_OBJECTS
 from hf_daod.recipe.parsing import option_flags, parse, parse_presets
 from hf_daod.recipe.run import run
 
 
-def _start(recipe: str | type[Recipe], argv: Sequence[str]) -> dict[str, Any]:
+def _start(recipe: str | type[Recipe], argv: Sequence[str], objects: Mapping[str, Any] = NO_OBJECTS) -> dict[str, Any]:
     recipe = load_recipe(recipe) if isinstance(recipe, str) else recipe
     config = parse(recipe, argv)
     if all(value is None for value in (config.model, config.source, config.target, config.val)):
         return run_demo(config, argv)
     warn_of_idle_options(config, parse_presets(recipe, argv))
-    return run(config)
+    return run(config, objects)
 
 
 def main(recipe: str | type[Recipe], argv: Sequence[str] | None = None) -> None:
@@ -36,7 +38,11 @@ def main(recipe: str | type[Recipe], argv: Sequence[str] | None = None) -> None:
 def adapt(
     recipe: str | type[Recipe] = "dru", config: str | os.PathLike | Sequence[str | os.PathLike] = (), **options: Any
 ) -> dict[str, Any]:
-    """Run a recipe, and give its summary. The keywords are its flags; a group is a dict, as in `dru={"window": 3}`."""
+    """Run a recipe, and give its summary. The keywords are its flags; a group is a dict, as in `dru={"window": 3}`.
+
+    `source`, `target` and `val` also take a Dataset, IterableDataset or DatasetDict, and `target` a list.
+    """
     show_log()
+    options, objects = with_stand_ins(options)
     configs = [config] if isinstance(config, str | os.PathLike) else config
-    return _start(recipe, [*(f"--config={os.fspath(each)}" for each in configs), *option_flags(options)])
+    return _start(recipe, [*(f"--config={os.fspath(each)}" for each in configs), *option_flags(options)], objects)

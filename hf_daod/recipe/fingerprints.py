@@ -1,18 +1,22 @@
 """Cheap fingerprints of a run's inputs, and what a run does when they change. Times and paths don't count."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 
 import xxhash
 
 from hf_daod.core.files import file_digest
-from hf_daod.core.records import Dataset
+from hf_daod.core.records import Dataset, Frame, Record
+from hf_daod.data.indexed import listed
+from hf_daod.data.joining import Interleaved
 from hf_daod.models.storage import model_folder
 
 _IMAGES_READ = 64  # of the others, only the name and the length count
+_VIDEO_PLACES, _VIDEO_BYTES = 16, 4096  # that are read of a video, and at each of them
 _MODEL_FILES = ("*.safetensors", "pytorch_model*.bin", "config.json", "*processor_config.json")
 
 
@@ -30,12 +34,35 @@ def _digest_if_readable(path: Path) -> str:
         return ""
 
 
+def _video_digest(path: Path) -> str:
+    length = path.stat().st_size
+    digest = xxhash.xxh3_128(b"%d" % length)
+    with suppress(OSError), path.open("rb") as file:
+        for place in range(_VIDEO_PLACES):
+            file.seek(length * place // _VIDEO_PLACES)
+            digest.update(file.read(_VIDEO_BYTES))
+    return digest.hexdigest()
+
+
+def _of_several(prints: list[Fingerprint]) -> Fingerprint:
+    parts = {f"{part} of number {n}": digest for n, own in enumerate(prints, 1) for part, digest in own.parts.items()}
+    samples = {f"{n}/{name}": digest for n, own in enumerate(prints, 1) for name, digest in own.samples.items()}
+    return Fingerprint(parts, sum(own.images for own in prints), samples)
+
+
 def of_dataset(dataset: Dataset) -> Fingerprint:
+    if isinstance(dataset, Interleaved):
+        return _of_several(list(map(of_dataset, dataset.parts)))
     if dataset.revision is not None:
         return Fingerprint({"revision": dataset.revision})
     files, labels, samples = xxhash.xxh3_128(), xxhash.xxh3_128(ascii(dataset.classes).encode()), {}
     stride = -(-(dataset.size or 1) // _IMAGES_READ)
-    for number, record in enumerate(dataset):
+    video_digest = cache(_video_digest)
+    for number, record in enumerate(listed(dataset)):
+        if isinstance(frame := record.image, Frame):
+            samples[frame.video_name] = video_digest(frame.video)
+            files.update(os.fsencode(f"{record.name}\0{samples[frame.video_name]}"))
+            continue
         assert isinstance(record.image, Path), "only a stream has images that are no files"
         files.update(os.fsencode(f"{record.name}\0{record.image.stat().st_size}\0"))
         if number % stride == 0:
@@ -70,8 +97,20 @@ def changes(then: Mapping[str, Fingerprint], now: Mapping[str, Fingerprint]) -> 
     return found
 
 
+def _local_records(dataset: Dataset) -> Iterator[Record]:
+    for part in dataset.parts if isinstance(dataset, Interleaved) else [dataset]:
+        yield from listed(part) if part.revision is None else ()
+
+
 def is_replaced(then: Fingerprint, dataset: Dataset) -> bool:
     """Whether none of the sampled images is left. Repaired, thinned or extended data keeps some."""
     names, digests = {name.rpartition("/")[2] for name in then.samples}, set(then.samples.values())
-    images = (record.image for record in dataset if record.name.rpartition("/")[2] in names)
-    return bool(names) and not any(isinstance(path, Path) and _digest_if_readable(path) in digests for path in images)
+    video_digest = cache(_video_digest)
+
+    def is_left(record: Record) -> bool:
+        if isinstance(image := record.image, Frame):
+            return video_digest(image.video) in digests
+        sampled = record.name.rpartition("/")[2] in names
+        return sampled and isinstance(image, Path) and _digest_if_readable(image) in digests
+
+    return bool(names) and not any(map(is_left, _local_records(dataset)))

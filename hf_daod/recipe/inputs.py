@@ -2,10 +2,13 @@
 
 import itertools
 import logging
+import os
 import re
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, fields
+from types import MappingProxyType
+from typing import Any
 
 from hf_daod.core.errors import UserError, require
 from hf_daod.core.records import Dataset
@@ -14,26 +17,37 @@ from hf_daod.data.classes import MatchedDataset, distinct_names, mapped_names, m
 from hf_daod.data.cleaning import describe_problem
 from hf_daod.data.duplicates import shared_images
 from hf_daod.data.external_labels import ExternallyLabelled
+from hf_daod.data.holdout import HeldOut, check_share
 from hf_daod.data.images import UnreadableImage, image_size
+from hf_daod.data.indexed import listed
+from hf_daod.data.joining import join
 from hf_daod.data.opening import check_images, open_dataset
 from hf_daod.data.options import DataOptions
+from hf_daod.data.splits import Purpose
 from hf_daod.evaluation.scoring import scored_labels
 from hf_daod.models.preprocessing import Preprocessing
+from hf_daod.recipe.data_objects import given_as
 
 logger = logging.getLogger(__name__)
 
 _IMAGES_FOR_USUAL_SIZE = 9
 _SHARED_IMAGES_LOGGED = 3
+ROLES = ("source", "target", "val")
+NO_OBJECTS: Mapping[str, Any] = MappingProxyType({})
 
 
 @dataclass(frozen=True, kw_only=True)
 class InputOptions:
     source: str | None = None
     """Labelled images: a file, a folder or hf://datasets/ORG/NAME."""
-    target: str | None = None
-    """Images of the new domain. Their labels, if any, are never used."""
+    target: str | list[str] | None = None
+    """Images or video of the new domain. Their labels, if any, are never used. Repeatable."""
     val: str | None = None
     """Labelled images to report on, never to decide on."""
+    val_share: float | None = None
+    """Report on only this share of --val, or of --source without one, and keep it out of training. Such as 0.2."""
+    val_seed: int = 0
+    """Chooses that share. It is apart from --seed, so that runs with other seeds are scored on the same images."""
     pseudo_labels: str | None = None
     """Another model's detections on --target, as a COCO dataset file. They are merged with the teacher's."""
     source_options: DataOptions = DataOptions()
@@ -46,13 +60,34 @@ class InputOptions:
     score_classes: list[str] | None = None
     """The classes to score. By default all that the detector and --val share."""
 
+    def __post_init__(self) -> None:
+        if isinstance(self.target, list):
+            require(bool(self.target) and all(self.target), "target", "a path, not empty")
+            places = [os.path.realpath(os.path.expanduser(each)) for each in self.target]
+            for repeat in (each for each, place in zip(self.target, places, strict=True) if places.count(place) > 1):
+                raise UserError(f"--target names {repeat} twice. Give it once.")
+            if len(self.target) == 1:  # the same run as with no list
+                object.__setattr__(self, "target", self.target[0])
+        check_share(self.val_share)
+        if self.val_share is not None and self.val is None:
+            if self.source is None:
+                raise UserError("--val_share needs labelled images to take it from. Give them as --val.")
+            object.__setattr__(self, "val", self.source)
+            if self.val_options == DataOptions():
+                object.__setattr__(self, "val_options", self.source_options)
 
-def _open(inputs: InputOptions, role: str) -> Dataset:
-    location, options = getattr(inputs, role), getattr(inputs, f"{role}_options")
+    def locations(self, role: str) -> list[str]:
+        given = getattr(self, role)
+        return [given] if isinstance(given, str) else given or []
+
+
+def _open(inputs: InputOptions, role: str, location: str, objects: Mapping[str, Any]) -> Dataset:
+    options = getattr(inputs, f"{role}_options")
+    purpose: Purpose = "val" if role == "val" and inputs.val_share is None else "train"
     try:
-        dataset = open_dataset(location, options, purpose="val" if role == "val" else "train", labels=role != "target")
+        dataset = open_dataset(given_as(location, objects), options, purpose=purpose, labels=role != "target")
         if role != "target" and not dataset.classes:
-            raise UserError(f"{location} has no labels. Only --target may be a bare folder of images.")
+            raise UserError(f"{location} has no labels. Only --target may be a bare folder of images, or video.")
         check_images(dataset)
     except UserError as error:
         # Readers name their options as the commands with one dataset have them.
@@ -63,9 +98,23 @@ def _open(inputs: InputOptions, role: str) -> Dataset:
     return dataset
 
 
-def open_data(inputs: InputOptions) -> dict[str, Dataset]:
-    """By flag: "source", "target" and "val", where given. The target is opened without its labels."""
-    return {role: _open(inputs, role) for role in ("source", "target", "val") if getattr(inputs, role) is not None}
+def open_data(inputs: InputOptions, objects: Mapping[str, Any] = NO_OBJECTS) -> dict[str, Dataset]:
+    """By flag: "source", "target" and "val", where given. The target is opened without its labels.
+
+    `objects` has the `datasets` objects that locations stand for.
+    """
+    parts = {role: [_open(inputs, role, each, objects) for each in inputs.locations(role)] for role in ROLES}
+    if inputs.val_share is not None:
+        (pool,) = parts["val"]
+        held_out = HeldOut(pool, inputs.val_share, inputs.val_seed)
+        logger.info("val: %d of those images are held out.", held_out.dataset.size)
+        parts["val"] = [held_out.dataset]
+        for role in ("source", "target"):
+            parts[role] = [
+                held_out.removed_from(part) if location == inputs.val or shared_images(pool, part) else part
+                for location, part in zip(inputs.locations(role), parts[role], strict=True)
+            ]
+    return {role: join(own) for role, own in parts.items() if own}
 
 
 def with_classes(inputs: InputOptions, datasets: dict[str, Dataset], classes: tuple[str, ...]) -> dict[str, Dataset]:
@@ -102,7 +151,7 @@ def leaked_images(datasets: Mapping[str, Dataset]) -> list[str]:
 def usual_image_size(dataset: Dataset, preprocessing: Preprocessing) -> Size:
     """The middle one, by shape, of the first few images, resized."""
     sizes = []
-    for record in itertools.islice(dataset, _IMAGES_FOR_USUAL_SIZE):
+    for record in itertools.islice(listed(dataset), _IMAGES_FOR_USUAL_SIZE):
         with suppress(UnreadableImage):
             width, height = image_size(record)
             sizes.append(preprocessing.resized((height, width)))

@@ -1,4 +1,4 @@
-"""From what format 1 stored to today's: settings, a run's record and a checkpoint's state."""
+"""From what earlier releases stored to today's: settings, a run's record and a checkpoint's state."""
 
 import logging
 from typing import Any
@@ -29,8 +29,15 @@ def migrated_settings(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def migrated_record(record: dict[str, Any]) -> dict[str, Any]:
-    if record["format_version"] > 1:
+    record = record if record["format_version"] > 1 else _from_format_1(record)
+    if "val_share" in record["requested"]:
         return record
+    # This run held nothing out, and left out the videos among its target's images.
+    kept = record.get("kept_defaults", {}) | {"target_options.frame_rate": 0}
+    return record | {"requested": record["requested"] | {"val_share": None}, "kept_defaults": kept}
+
+
+def _from_format_1(record: dict[str, Any]) -> dict[str, Any]:
     requested = migrated_settings(record["requested"]) | {"mirror": True}  # always, before there was an option
     if "teacher" in requested and (looks := record["requested"]["teacher"].get("looks")):
         logger.info("This run's --teacher.looks %s is now --teacher.tta %s.", looks, str(looks != "whole").lower())

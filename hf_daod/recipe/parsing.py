@@ -1,6 +1,7 @@
 """Presets, YAML files and flags to a recipe. Later ones override earlier ones."""
 
 import json
+import os
 from collections.abc import Mapping, Sequence
 from importlib.resources import files
 from pathlib import Path
@@ -47,6 +48,8 @@ def _config_flags(value: str, recipe: type[Recipe]) -> list[str]:
         raise UserError(
             f"--config {value} is neither a file nor one of {', '.join(PRESETS)}.{suggestion(value, PRESETS)}"
         )
+    if isinstance(settings.get("target"), str):  # or the parser would take a folder named `[a]` for a list
+        settings["target"] = [settings["target"]]
     return option_flags(without_blanks(settings, recipe))
 
 
@@ -55,14 +58,16 @@ def option_flags(options: Mapping[str, Any]) -> list[str]:
     return [f"--config={json.dumps(options, default=str)}"]
 
 
-def _configs_and_flags(argv: Sequence[str]) -> tuple[list[str], list[str]]:
-    configs, flags, remaining = [], [], iter(argv)
+def _values_and_rest(flag: str, argv: Sequence[str]) -> tuple[list[str], list[str]]:
+    """The values of a repeatable flag, and the other words."""
+    values, rest, remaining = [], [], iter(argv)
     for word in remaining:
-        if word == "--config" or word.startswith("--config="):
-            configs.append(word.partition("=")[2] or next(remaining, ""))
+        name, joined, value = word.partition("=")
+        if name == flag:
+            values.append(value if joined else next(remaining, ""))
         else:
-            flags.append(word)
-    return configs, flags
+            rest.append(word)
+    return values, rest
 
 
 def _refuse_repeats(flags: Sequence[str]) -> None:
@@ -78,13 +83,17 @@ def parse(recipe: type[Recipe], argv: Sequence[str]) -> Recipe:
     parser = new_parser(recipe.name, recipe.__doc__)
     parser.add_argument("--config", action="config", help=f"A YAML file, or one of {', '.join(PRESETS)}. Repeatable.")
     parser.add_class_arguments(recipe, as_group=False)
-    configs, flags = _configs_and_flags(argv)
-    _refuse_repeats(flags)
+    configs, flags = _values_and_rest("--config", argv)
+    targets, others = _values_and_rest("--target", flags)
+    _refuse_repeats(others)
     # Files come first wherever they stand, so that a preset never overrides a flag.
     from_files = [flag for config in configs for flag in _config_flags(config, recipe)]
     with explaining_flags(parser):
         values = parser.parse_args(from_files + with_switch_values(parser, flags))
     values.pop("config", None)
+    # The parser keeps the last of several. A path that exists is no list, whatever it looks like.
+    if len(targets) > 1 or any(map(os.path.exists, targets)):
+        values.target = targets
     try:
         return recipe(**vars(parser.instantiate(values)))
     except ValueError as error:  # the parser wraps what a group's own checks raise
@@ -101,5 +110,5 @@ def _is_preset(config: str) -> bool:
 
 def parse_presets(recipe: type[Recipe], argv: Sequence[str]) -> Recipe:
     """The options that the command's presets give by themselves."""
-    presets = [f"--config={config}" for config in _configs_and_flags(argv)[0] if _is_preset(config)]
+    presets = [f"--config={config}" for config in _values_and_rest("--config", argv)[0] if _is_preset(config)]
     return parse(recipe, presets) if presets else recipe()

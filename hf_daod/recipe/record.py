@@ -30,13 +30,17 @@ FREE_OPTIONS = {
 }
 
 
+def _one_spelling(location: Any) -> Any:
+    if isinstance(location, list):
+        return list(map(_one_spelling, location))
+    is_local = location is not None and os.path.exists(os.path.expanduser(location))
+    return os.path.abspath(os.path.expanduser(location)) if is_local else location
+
+
 def settings_of(recipe: Recipe) -> dict[str, Any]:
     """As plain JSON, with each local path in one spelling."""
     settings = json.loads(json.dumps(asdict(recipe)))
-    for name in LOCATIONS:
-        if settings[name] is not None and os.path.exists(os.path.expanduser(settings[name])):
-            settings[name] = os.path.abspath(os.path.expanduser(settings[name]))
-    return settings
+    return settings | {name: _one_spelling(settings[name]) for name in LOCATIONS}
 
 
 @dataclass

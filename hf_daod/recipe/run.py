@@ -63,8 +63,8 @@ def _show(summary: dict[str, Any], folder: RunFolder) -> None:
             print(f"{title}: {path}")
 
 
-def run(recipe: Recipe) -> dict[str, Any]:
-    """Gives the summary."""
+def run(recipe: Recipe, objects: Mapping[str, Any] = inputs.NO_OBJECTS) -> dict[str, Any]:
+    """Gives the summary. `objects` has the `datasets` objects that the recipe's locations stand for."""
     recipe.require_inputs()
     folder = RunFolder(Path(recipe.output or f"runs/{recipe.name}").expanduser())
     accelerator = checked_accelerator(recipe, recipe.batch_size, folder.path)
@@ -73,8 +73,8 @@ def run(recipe: Recipe) -> dict[str, Any]:
     if recipe.push_to_hub is not None:
         distributed.on_main(partial(check_access, recipe.push_to_hub, recipe.public))
     with accelerator.local_main_process_first():  # it fills the caches
-        datasets = inputs.open_data(recipe)
-    data = {role: (getattr(recipe, role), dataset) for role, dataset in datasets.items()}
+        datasets = inputs.open_data(recipe, objects)
+    data = {role: (recipe.locations(role), dataset) for role, dataset in datasets.items()}
     around = distributed.on_main(partial(inputs_around, folder.path, recipe.model, data))
     if around and not (stored and stored.has_trained(folder)):  # an earlier release allowed it
         require_apart(folder.path, around)

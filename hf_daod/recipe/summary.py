@@ -59,6 +59,8 @@ def summarise(
     settings = {name: value for name, value in settings_of(recipe).items() if name not in {*LOCATIONS, *FREE_OPTIONS}}
     for role in ("source", "target", "val"):
         settings[f"{role}_options"].pop("images")
+    if recipe.val_share is None:
+        del settings["val_seed"]
     if recipe.pseudo_labels is not None:
         settings["pseudo_labels"] = os.path.basename(recipe.pseudo_labels)
     backbone = settings.get("teacher", {}).get("second_opinion", "")
