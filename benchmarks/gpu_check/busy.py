@@ -24,6 +24,7 @@ from transformers import (
     Dinov2Model,
     ResNetConfig,
 )
+from transformers.utils import logging
 
 import hf_daod
 from benchmarks.loading import write_frames
@@ -81,6 +82,7 @@ def covered(intervals: Iterable[Interval]) -> float:
 def write_inputs(folder: Path, tiny: bool) -> dict[str, Any]:
     """The papers' detector, a DINOv2-small and images. Returns the options that name them."""
     torch.manual_seed(0)
+    logging.disable_progress_bar()
     detector, backbone, images = (folder / name for name in ("detector", "backbone", "images"))
     stages = {"embedding_size": 8, "hidden_sizes": [32] * 4, "depths": [1] * 4} if tiny else {}
     layers = {"d_model": 64, "encoder_layers": 1, "decoder_layers": 2, "num_queries": 20} if tiny else {}

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import sysconfig
 from pathlib import Path
 from shutil import rmtree
 
@@ -12,12 +13,18 @@ from benchmarks.gpu_check.folders import ROOT, SITE, WHEELS
 PIP_INSTALL = ("-m", "pip", "install", "--quiet", "--no-index", "--no-deps", "--no-compile", "--no-cache-dir")
 
 
+def search_path(variable: str, first: list[Path]) -> dict[str, str]:
+    return {variable: os.pathsep.join(filter(None, [*map(str, first), os.environ.get(variable)]))}
+
+
 def environment() -> dict[str, str]:
     """The variables of each command. The working tree comes first, so an edit needs no new wheels."""
-    paths = [ROOT, ROOT / "kernels", *([SITE] if SITE.exists() else []), os.environ.get("PYTHONPATH")]
+    # torch's headers include cuBLAS's and cuSPARSE's. A small CUDA toolkit lacks them, and torch's wheels bring them.
+    headers = sorted(Path(sysconfig.get_path("platlib")).glob("nvidia/*/include"))
     return {
         **os.environ,
-        "PYTHONPATH": os.pathsep.join(str(path) for path in paths if path),
+        **search_path("PYTHONPATH", [ROOT, ROOT / "kernels", SITE]),
+        **search_path("CPLUS_INCLUDE_PATH", headers),
         "PYTHONUNBUFFERED": "1",
         "HF_HUB_OFFLINE": "1",
         "USE_HUB_KERNELS": "0",  # on CUDA, a stock model would fetch its attention kernel

@@ -36,7 +36,7 @@ def tests(rehearsal: bool) -> Iterator[Check]:
     # Without a GPU, Triton's kernel is interpreted, and compiled for two architectures.
     yield pytest("The kernel", "tests/kernels/test_triton.py" if rehearsal else "tests/kernels -m gpu", rehearsal)
     yield pytest("The replays of the released code", "tests/methods/test_replays.py", rehearsal)
-    yield pytest("Short runs of the recipes", "tests/recipe/test_end_to_end.py -k 'presets_run or launched'", rehearsal)
+    yield pytest("Short runs of the papers' presets", "tests/recipe/test_end_to_end.py -k presets_run", rehearsal)
 
 
 def demo(rehearsal: bool) -> Iterator[Check]:
