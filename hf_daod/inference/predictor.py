@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -19,6 +19,7 @@ from hf_daod.core.records import Detections, Record
 from hf_daod.core.structures import Images, Predictions, Size
 from hf_daod.models.detector import Detector
 from hf_daod.models.preprocessing import Preprocessing
+from hf_daod.models.stock_detector import Prepared, StockDetector
 
 MOST_DETECTIONS = 100
 _IMAGES_AT_A_TIME = 16  # are sorted into batches of one size
@@ -36,9 +37,9 @@ class Result:
     detections: Detections  # best first
 
 
-def _load(record: Record, preprocessing: Preprocessing) -> tuple[Size, Tensor]:
+def _load(record: Record, prepare: Callable[[Tensor], T]) -> tuple[Size, T]:
     pixels = read_pixels(record)
-    return (pixels.shape[1], pixels.shape[2]), resize(pixels, preprocessing)
+    return (pixels.shape[1], pixels.shape[2]), prepare(pixels)
 
 
 def best_pairs(predictions: Predictions, all_above: float = 1.0) -> list[Detections]:
@@ -66,31 +67,62 @@ def best_classes(predictions: Predictions) -> list[Detections]:
     return [Detections.from_rows(rows) for rows in table.cpu().numpy()]
 
 
+def _by_size(work: Callable[[list[int]], Iterable[T]], pixels: Sequence[Tensor], device: torch.device) -> list[T]:
+    """`work`'s result for each image, in their order. It gets the places of a batch of images of one size."""
+    results: dict[int, T] = {}
+    for size, indices in grouped((image.shape[1:], index) for index, image in enumerate(pixels)).items():
+        count = max(1, _BATCH_PIXELS.get(device.type, _ACCELERATOR_BATCH_PIXELS) // size.numel())
+        for batch in batched(indices, count):
+            results |= zip(batch, work(batch), strict=True)
+    return [results[index] for index in range(len(pixels))]
+
+
 @torch.no_grad()
 def in_batches(
     work: Callable[[Images], Iterable[T]], pixels: Sequence[Tensor], preprocessing: Preprocessing, device: torch.device
 ) -> list[T]:
     """`work`'s result for each resized uint8 image, in their order. A batch has no padding, which would change it."""
-    results: dict[int, T] = {}
-    for size, indices in grouped((image.shape[1:], index) for index, image in enumerate(pixels)).items():
-        count = max(1, _BATCH_PIXELS.get(device.type, _ACCELERATOR_BATCH_PIXELS) // size.numel())
-        for batch in batched(indices, count):
-            images = normalise([to_unit(pixels[index], device) for index in batch], preprocessing)
-            results |= zip(batch, work(images), strict=True)
-    return [results[index] for index in range(len(pixels))]
+    return _by_size(
+        lambda batch: work(normalise([to_unit(pixels[index], device) for index in batch], preprocessing)),
+        pixels,
+        device,
+    )
+
+
+def _own_pass(
+    detector: Detector, preprocessing: Preprocessing, pixels: Sequence[Tensor], sizes: Sequence[Size], all_above: float
+) -> list[Detections]:
+    found = in_batches(
+        lambda batch: best_pairs(detector.predict(batch), all_above), pixels, preprocessing, detector.device
+    )
+    return [
+        replace(each, boxes=each.boxes * np.float32(size[::-1] * 2)) for each, size in zip(found, sizes, strict=True)
+    ]
+
+
+def _stock_pass(detector: StockDetector, images: Sequence[Prepared], all_above: float) -> list[Detections]:
+    canvases = [image.pixels for image in images]
+    found = _by_size(lambda batch: detector.detect([images[index] for index in batch]), canvases, detector.device)
+    counts = (max(MOST_DETECTIONS, int((each.scores > all_above).sum())) for each in found)
+    return [
+        each.only(np.argsort(-each.scores, kind="stable")[:count]) for each, count in zip(found, counts, strict=True)
+    ]
 
 
 def detect(
-    detector: Detector, preprocessing: Preprocessing, records: Iterable[Record], all_above: float = 1.0
+    detector: Detector | StockDetector, preprocessing: Preprocessing, records: Iterable[Record], all_above: float = 1.0
 ) -> Iterator[Result]:
     """In float32 on the detector's device, which must be in evaluation mode."""
+    prepare: Callable[[Tensor], Any] = (
+        detector.prepare if isinstance(detector, StockDetector) else partial(resize, preprocessing=preprocessing)
+    )
     chunks = batched(records, _IMAGES_AT_A_TIME)
-    jobs = ((chunk, [partial(_load, record, preprocessing) for record in chunk]) for chunk in chunks)
+    jobs = ((chunk, [partial(_load, record, prepare) for record in chunk]) for chunk in chunks)
     with closing(prefetched(jobs, workers=2, ahead=1)) as loaded:
-        for chunk, images in loaded:
-            sizes, pixels = zip(*images, strict=True)
-            found = in_batches(
-                lambda batch: best_pairs(detector.predict(batch), all_above), pixels, preprocessing, detector.device
-            )
-            for record, size, detections in zip(chunk, sizes, found, strict=True):
-                yield Result(record, size, replace(detections, boxes=detections.boxes * np.float32(size[::-1] * 2)))
+        for chunk, pairs in loaded:
+            sizes, images = zip(*pairs, strict=True)
+            if isinstance(detector, StockDetector):
+                found = _stock_pass(detector, images, all_above)
+            else:
+                found = _own_pass(detector, preprocessing, images, sizes, all_above)
+            yield from map(Result, chunk, sizes, found)

@@ -8,10 +8,14 @@ from hf_daod.core.records import Annotations, Dataset, Detections
 from hf_daod.inference.predictor import detect
 from hf_daod.models.detector import Detector
 from hf_daod.models.preprocessing import Preprocessing
+from hf_daod.models.stock_detector import StockDetector
 
 
 def truths_and_detections(
-    detector: Detector, preprocessing: Preprocessing, dataset: Dataset, cancelled: Callable[[], bool] = lambda: False
+    detector: Detector | StockDetector,
+    preprocessing: Preprocessing,
+    dataset: Dataset,
+    cancelled: Callable[[], bool] = lambda: False,
 ) -> tuple[list[Annotations], list[Detections]]:
     """In the dataset's order, on every process. Both are empty if any process was cancelled."""
     own = itertools.islice(dataset, distributed.rank(), None, distributed.world_size())

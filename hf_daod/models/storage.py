@@ -1,7 +1,7 @@
 """Stock transformers folders: config, safetensors and processor."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ from huggingface_hub.utils import httpx
 from PIL.Image import Resampling
 from safetensors import SafetensorError
 from transformers import CONFIG_MAPPING, AutoModelForObjectDetection, PreTrainedConfig
+from transformers.models.auto.modeling_auto import MODEL_FOR_OBJECT_DETECTION_MAPPING_NAMES
 from transformers.utils import cached_file
 
 from hf_daod.core.errors import UserError
@@ -20,9 +21,14 @@ from hf_daod.models import runtime
 from hf_daod.models.detector import Detector, Execution
 from hf_daod.models.families.catalog import FAMILIES, as_detector, family_of
 from hf_daod.models.preprocessing import Preprocessing
+from hf_daod.models.stock_detector import StockDetector, title_of
+from hf_daod.models.zero_shot import ZERO_SHOT
 from hf_daod_kernels import Backend
+from hf_daod_kernels.integration import attention_blocks, use_fast_attention
 
 _WITHOUT_ANTIALIASING = "RfDetrImageProcessor"
+_NO_REMOTE_CODE = {"trust_remote_code": False}
+_TEXT_FINDERS = "pp_ocr"  # transformers lists these types as detectors, but they give a map of where text is
 
 
 def model_folder(location: str | Path) -> str:
@@ -46,6 +52,13 @@ def read_settings(location: str | Path, flag: str = "--model") -> dict[str, Any]
     """The content of a model's config.json."""
     location = model_folder(location)
     is_path = Path(location).exists() or location.count("/") != 1 or location.startswith((".", "/", "~"))
+    if Path(location).suffix.lower() in (".pt", ".pth") and not Path(location).is_dir():
+        raise UserError(
+            f"{flag} {location} is a PyTorch checkpoint, not a transformers model. An Ultralytics model can't be "
+            "loaded, but it can teach: let it write its predictions on the target images with `yolo predict "
+            "save_txt=True save_conf=True`, and give that folder as --pseudo_labels. "
+            "For a checkpoint of the papers' released code, run `hf-daod convert` first."
+        )
     if is_path and not Path(location, "config.json").is_file():
         raise UserError(
             f"{flag} {location} is neither a folder with a config.json nor a Hub id of the form ORG/NAME. "
@@ -55,10 +68,25 @@ def read_settings(location: str | Path, flag: str = "--model") -> dict[str, Any]
         return PreTrainedConfig.get_config_dict(location)[0]
 
 
-def _trainable_settings(location: str | Path) -> dict[str, Any]:
-    settings = read_settings(location)
-    if (kind := settings.get("model_type", "typeless")) not in FAMILIES:
-        raise UserError(f"--model {location} is a {kind} model. These can be trained: {', '.join(FAMILIES)}.")
+def _detector_settings(location: str | Path, flag: str = "--model") -> dict[str, Any]:
+    settings = read_settings(location, flag)
+    kind = str(settings.get("model_type") or "")
+    if kind not in {*MODEL_FOR_OBJECT_DETECTION_MAPPING_NAMES, *ZERO_SHOT} or kind.startswith(_TEXT_FINDERS):
+        what = f"the model_type {kind}" if kind else "no model_type"
+        raise UserError(
+            f"{flag} {location} is no object detector that hf_daod can run with transformers "
+            f"{transformers.__version__}: its config.json has {what}. Take one such as facebook/detr-resnet-50."
+        )
+    return settings
+
+
+def _trainable_settings(location: str | Path, flag: str = "--model") -> dict[str, Any]:
+    settings = _detector_settings(location, flag)
+    if (kind := settings["model_type"]) not in FAMILIES:
+        raise UserError(
+            f"{flag} {location} is a {title_of(kind)} model, which can only predict, be evaluated or be a --labeller. "
+            f"These can be trained and exported: {', '.join(FAMILIES)}."
+        )
     return settings
 
 
@@ -104,7 +132,7 @@ def _config(settings: dict[str, Any]) -> Any:
 
 def load_weights(kind: Any, location: str, config: Any, flag: str = "--model") -> Any:
     """A stock model in float32, whole and finite. `kind` is one of transformers' automatic classes."""
-    options = {"dtype": torch.float32, "use_kernels": False, "ignore_mismatched_sizes": True}
+    options = {"dtype": torch.float32, "use_kernels": False, "ignore_mismatched_sizes": True, **_NO_REMOTE_CODE}
     with runtime.quiet_transformers():  # it would list each spare weight, as published checkpoints have
         stock, report = kind.from_pretrained(location, config=config, output_loading_info=True, **options)
     if missing := sorted({*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])}):
@@ -117,19 +145,24 @@ def load_weights(kind: Any, location: str, config: Any, flag: str = "--model") -
     return stock
 
 
-def load_model(location: str | Path) -> tuple[Any, Preprocessing]:
+def load_model(location: str | Path, flag: str = "--model") -> tuple[Any, Preprocessing]:
     """The stock model in a folder or on the Hub, in float32, and its processor's settings."""
     location = model_folder(location)
-    settings = _trainable_settings(location)
-    with explaining_failure(location):
-        return load_weights(AutoModelForObjectDetection, location, _config(settings)), load_preprocessing(location)
+    settings = _trainable_settings(location, flag)
+    with explaining_failure(location, flag):
+        stock = load_weights(AutoModelForObjectDetection, location, _config(settings), flag)
+        return stock, load_preprocessing(location)
 
 
 def load_detector(
-    location: str | Path, dropout: float = 0.0, from_scratch: bool = False, execution: Execution = Execution()
+    location: str | Path,
+    dropout: float = 0.0,
+    from_scratch: bool = False,
+    execution: Execution = Execution(),
+    flag: str = "--model",
 ) -> tuple[Detector, Preprocessing]:
     """On the host, in evaluation mode."""
-    stock, preprocessing = load_model(location)
+    stock, preprocessing = load_model(location, flag)
     detector = as_detector(stock, dropout, from_scratch, execution)
     detector.prepare_for(preprocessing)
     return detector.eval(), preprocessing
@@ -149,13 +182,40 @@ def save_model(stock: Any, preprocessing: Preprocessing, folder: Path) -> None:
     getattr(transformers, family_of(stock.config.model_type).processor)(**settings).save_pretrained(folder)
 
 
+def _load_stock(location: str, settings: dict[str, Any], classes: Sequence[str], flag: str) -> StockDetector:
+    with explaining_failure(location, flag):
+        if prompted := ZERO_SHOT.get(settings["model_type"]):
+            stock = load_weights(transformers.AutoModelForZeroShotObjectDetection, location, None, flag)
+            return prompted(stock, transformers.AutoProcessor.from_pretrained(location, **_NO_REMOTE_CODE), classes)
+        stock = load_weights(AutoModelForObjectDetection, location, _config(settings), flag)
+        names = stock.config.id2label
+        processor = transformers.AutoImageProcessor.from_pretrained(location, **_NO_REMOTE_CODE)
+        return StockDetector(stock, processor, [names[label] for label in range(len(names))])
+
+
 def load_for_inference(
-    location: str | Path, attention: Backend = "auto", device: str = "auto"
-) -> tuple[Detector, Preprocessing]:
-    """A detector in evaluation mode."""
-    place = runtime.choose_device(device)
+    location: str | Path,
+    attention: Backend = "auto",
+    device: str = "auto",
+    classes: Sequence[str] | None = None,
+    flag: str = "--model",
+) -> tuple[Detector | StockDetector, Preprocessing]:
+    """Any transformers detector, in evaluation mode. `classes` prompt a zero-shot one; the others keep their own."""
+    place, location = runtime.choose_device(device), model_folder(location)
+    settings = _detector_settings(location, flag)
+    if (kind := settings["model_type"]) in ZERO_SHOT and not classes:
+        raise UserError(
+            f"{flag} {location} is a zero-shot detector ({title_of(kind)}), so it has no classes of its own. "
+            "Name what it should find, as in --classes '[car, traffic light]'."
+        )
     if place.index is not None:
         torch.accelerator.set_device_index(place)  # kernels launch on the current device
     runtime.prepare(place, attention)
-    detector, preprocessing = load_detector(location, execution=Execution(attention))
-    return detector.to(place).requires_grad_(False), preprocessing
+    if kind in FAMILIES:
+        detector, preprocessing = load_detector(location, execution=Execution(attention), flag=flag)
+        return detector.to(place).requires_grad_(False), preprocessing
+    other = _load_stock(location, settings, classes or (), flag)
+    if attention_blocks(other.stock):
+        use_fast_attention(other.stock, attention)
+    other.stock.to(place)
+    return other, other.preprocessing
