@@ -1,43 +1,43 @@
-"""Time to the first batch, and peak memory, of a stream from a loopback Hub at 1x and 10x the rows.
+"""CPU time and peak memory of a stream from a loopback Hub.
 
-    python -m benchmarks.streaming [--rows 1000] [--layouts parquet zip]
+    python -m benchmarks.streaming [--rows 4000] [--layouts parquet zip] [--against OTHER_CHECKOUT]
 
-Each figure comes from a new process that reads one whole pass of the daytime images, undecoded. Needs Linux.
+Each figure is the median of new processes that read two passes of the daytime images, undecoded, from an empty cache.
+The server's time isn't counted. Needs Linux.
 """
 
 import argparse
 import json
 import re
+import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 
-BATCH = 8
 FILES = 4
 GROUP_ROWS = 100  # as `push_to_hub` writes image datasets
 IMAGE_SIZE = (640, 400)  # about 70 kB, like a frame of BDD100k
-LAYOUTS = ("parquet", "webdataset", "zip", "fiftyone")
+LAYOUTS = ("parquet", "webdataset", "zip", "imagefolder", "fiftyone")
 
 
-def read_pass(address: str, count: int) -> None:
-    started = time.perf_counter()
+def read_passes(count: int) -> None:
     from hf_daod.data.options import DataOptions
     from hf_daod.data.streams.opening import open_stream
 
     options = DataOptions(filter="timeofday=daytime", class_names=("bus", "car", "person"))
-    stream = open_stream(address, options, purpose="train", labels=True).endless(seed=0)
+    stream = open_stream("hf://datasets/org/bdd100k", options, purpose="train", labels=True).endless(seed=0)
     times = []
-    for record, _ in islice(stream, count):
+    for record, _ in islice(stream, 2 * count):
         if callable(record.image):
             record.image()
-        times.append(time.perf_counter() - started)
+        times.append(time.process_time())
     # getrusage would report the parent's peak, which a child inherits.
     peak_kb = int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
-    rate = (count - BATCH) / (times[-1] - times[BATCH - 1])
-    print(json.dumps({"record": times[0], "batch": times[BATCH - 1], "rate": rate, "peak": peak_kb / 1024}))
+    print(json.dumps([times[0], times[count - 1], times[-1] - times[count - 1], peak_kb / 1024]))
 
 
 def dataset_files(layout: str, rows: int) -> dict[str, bytes]:
@@ -45,8 +45,8 @@ def dataset_files(layout: str, rows: int) -> dict[str, bytes]:
 
     distinct = miniatures.frames(GROUP_ROWS, size=IMAGE_SIZE)
     frames = [replace(distinct[number % GROUP_ROWS], name=f"{number:06}.jpg") for number in range(rows)]
-    if layout == "fiftyone":
-        return miniatures.fiftyone(frames)
+    if loose := {"fiftyone": miniatures.fiftyone, "imagefolder": miniatures.image_folder}.get(layout):
+        return loose(frames)
     suffix, write = {
         "parquet": ("parquet", lambda part: miniatures.parquet(part, group_rows=GROUP_ROWS)),
         "webdataset": ("tar", miniatures.webdataset),
@@ -58,37 +58,37 @@ def dataset_files(layout: str, rows: int) -> dict[str, bytes]:
     }
 
 
-def measure(layout: str, rows: int) -> str:
+def measure(layout: str, rows: int, checkouts: list[Path], repeats: int) -> None:
     from tests.loopback_hub import LoopbackHub
 
+    found: dict[Path, list[list[float]]] = {checkout: [] for checkout in checkouts}
     with LoopbackHub() as hub:
-        files = dataset_files(layout, rows)
-        hub.publish("org/bdd100k", files)
-        script = f"from benchmarks.streaming import read_pass; read_pass('hf://datasets/org/bdd100k', {rows // 2})"
-        child = subprocess.run(
-            [sys.executable, "-c", script],
-            env=hub.env,
-            cwd=Path(__file__).parents[1],
-            stdout=subprocess.PIPE,
-            check=True,
-        )
-    found = json.loads(child.stdout)
-    return (
-        f"| {layout} | {rows:,} | {sum(map(len, files.values())) / 2**20:.0f} | {found['record']:.1f} "
-        f"| {found['batch']:.1f} | {found['rate']:,.0f} | {found['peak']:.0f} |"
-    )
+        hub.publish("org/bdd100k", dataset_files(layout, rows))
+        script = f"import runpy; runpy.run_path({str(Path(__file__).resolve())!r})['read_passes']({rows // 2})"
+        for checkout in checkouts * repeats:
+            hub.requests.clear()
+            with tempfile.TemporaryDirectory() as cache:
+                env = hub.env | {"HF_DAOD_CACHE": cache}
+                printed = subprocess.check_output([sys.executable, "-c", script], env=env, cwd=checkout)
+            found[checkout].append([*json.loads(printed), len(hub.requests), hub.bytes_sent() / 2**20])
+    for checkout, runs in found.items():
+        *seconds, peak, requests, sent = map(statistics.median, zip(*runs, strict=True))
+        name = layout if checkout == checkouts[0] else f"{layout}, {checkout.name}"
+        cells = [name, *(f"{each:.2f}" for each in seconds), *(f"{each:,.0f}" for each in (requests, sent, peak))]
+        print(f"| {' | '.join(cells)} |", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rows", type=int, default=1000)
+    parser.add_argument("--rows", type=int, default=4000)
     parser.add_argument("--layouts", nargs="+", choices=LAYOUTS, default=LAYOUTS)
+    parser.add_argument("--against", type=Path, nargs="*", default=[], help="other checkouts, measured in turn")
+    parser.add_argument("--repeats", type=int, default=3)
     arguments = parser.parse_args()
-    print(f"| layout | rows | set, MiB | first record, s | first {BATCH}, s | records/s | peak memory, MiB |")
+    print("| layout | first record, s | first pass, s | second pass, s | requests | sent, MiB | peak memory, MiB |")
     print("|---" * 7 + "|")
     for layout in arguments.layouts:
-        for rows in (arguments.rows, 10 * arguments.rows):
-            print(measure(layout, rows), flush=True)
+        measure(layout, arguments.rows, [Path(__file__).parents[1], *arguments.against], arguments.repeats)
 
 
 if __name__ == "__main__":

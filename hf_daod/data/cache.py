@@ -18,11 +18,15 @@ Arrays = dict[str, np.ndarray]
 _VERSION = 1  # raised whenever a reader derives something else from the same files
 
 
+def cache_folder() -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "hf_daod")
+    return Path(os.environ.get("HF_DAOD_CACHE") or default).expanduser()
+
+
 def cached_arrays(kind: str, files: Sequence[str], derive: Callable[[], Arrays]) -> Arrays:
     """What `derive()` gave for these files, as long as none of them has changed."""
     key = hashlib.sha256(os.fsencode("\0".join(files))).hexdigest()[:32]
-    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "hf_daod")
-    entry = Path(os.environ.get("HF_DAOD_CACHE") or default).expanduser() / "labels" / f"{kind}-{key}.npz"
+    entry = cache_folder() / "labels" / f"{kind}-{key}.npz"
     state = _state_of(files)  # taken first, so that a file edited while it is read is read again next time
     absent_or_damaged = suppress(OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile)
     with absent_or_damaged, open(entry, "rb") as file, np.load(file, allow_pickle=False) as stored:

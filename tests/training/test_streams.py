@@ -1,7 +1,9 @@
 """DRU on a dataset that is streamed from the Hub."""
 
 import math
+import shutil
 import time
+from pathlib import Path
 
 import pytest
 
@@ -10,7 +12,8 @@ from tests.training.results import assert_identical, has_trained, json_lines, st
 
 
 @pytest.fixture
-def faults(shared_hub):
+def faults(shared_hub, env):
+    shutil.rmtree(Path(env["HF_DAOD_CACHE"], "downloads"))  # which the clean run has filled
     yield [shared_hub.fail(kind, times=math.inf, every=n) for kind, n in (("drop", 7), ("429", 5), ("cut", 6))]
     shared_hub.heal()
 

@@ -1,19 +1,15 @@
-"""Which files make up a subset and its splits, by the rules of `datasets`: the card's `configs`, or else the names."""
+"""Which files make up a subset and its splits, as `datasets` finds them: by the card's `configs`, or else by name."""
 
+import copy
 import logging
 import posixpath
-import re
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import yaml
-from datasets.data_files import (
-    DEFAULT_PATTERNS_SPLIT_IN_DIR_NAME,
-    DEFAULT_PATTERNS_SPLIT_IN_FILENAME,
-    sanitize_patterns,
-)
+from datasets.data_files import get_data_patterns, resolve_pattern, sanitize_patterns
 from datasets.utils.metadata import MetadataConfigs
-from fsspec.utils import glob_translate
 from huggingface_hub import DatasetCard
 
 from hf_daod.core.errors import UserError
@@ -27,32 +23,26 @@ logger = logging.getLogger(__name__)
 Splits = dict[str, list[str]]  # the files of each split
 
 _CARD = "README.md"
-_SHARD = re.compile(r"(?:.*/)?(\w+(?:\.\w+)*)-\d{5}-of-\d{5}[^/]*")  # as `push_to_hub` names its files
 
 
 def subset_files(store: Store, subset: str | None) -> tuple[list[str], Splits]:
     """The subset's files, and the splits that the card declares for them, if any."""
     config = _config(store, subset)
-    folder = config.get("data_dir") or ""
+    folder = posixpath.normpath(config.get("data_dir") or "")
     if "data_files" not in config:
-        return _matching(store.sizes, [posixpath.join(folder, "**")]), {}
-    declared = {
-        split: _matching(store.sizes, (posixpath.join(folder, pattern) for pattern in patterns))
-        for split, patterns in sanitize_patterns(config["data_files"]).items()
-    }
+        return [path for path in store.sizes if folder == "." or path.startswith(f"{folder}/")], {}
+    declared = _resolved(store, sanitize_patterns(config["data_files"]), folder)
     return sorted({path for paths in declared.values() for path in paths}), declared
 
 
-def splits_by_name(paths: Sequence[str]) -> Splits:
-    """For parquet files and archives: `train/0.tar`, `val.zip`, `data/foggy-00000-of-00002.parquet`."""
-    matches = (_SHARD.fullmatch(path) for path in paths if path.startswith("data/"))
-    if shards := grouped((match[1], match[0]) for match in matches if match):
-        return shards
-    for rules in (DEFAULT_PATTERNS_SPLIT_IN_DIR_NAME, DEFAULT_PATTERNS_SPLIT_IN_FILENAME):
-        pairs = ((str(split), path) for split, patterns in rules.items() for path in _matching(paths, patterns))
-        if found := grouped(pairs):
-            return found
-    return {}
+def splits_by_name(store: Store, paths: Sequence[str]) -> Splits:
+    """For tables and archives: `train/0.tar`, `val.zip`, `data/foggy-00000-of-00002.parquet`."""
+    store = copy.copy(store)
+    store.sizes = {path: store.sizes[path] for path in paths}
+    patterns = get_data_patterns(store.url())
+    if all(own[0].startswith("data/") for own in patterns.values()):  # checkpoints know shards in the order of paths
+        patterns = dict(sorted(patterns.items(), key=lambda split: split[1]))
+    return {} if list(patterns.values()) == [["**"]] else _resolved(store, patterns, "")
 
 
 def splits_by_folder(paths: Iterable[str]) -> Splits:
@@ -89,6 +79,12 @@ def _config(store: Store, subset: str | None) -> Mapping[str, Any]:
     return configs[name]
 
 
-def _matching(paths: Iterable[str], patterns: Iterable[str]) -> list[str]:
-    rule = re.compile("|".join(glob_translate(posixpath.normpath(pattern)) for pattern in patterns))
-    return list(filter(rule.fullmatch, paths))
+def _resolved(store: Store, patterns: Mapping[str, Sequence[str]], folder: str) -> Splits:
+    splits: Splits = {}
+    for split, own in patterns.items():
+        urls = set()
+        for pattern in own:
+            with suppress(FileNotFoundError):
+                urls.update(resolve_pattern(store.url(posixpath.normpath(posixpath.join(folder, pattern))), ""))
+        splits[str(split)] = sorted(url.removeprefix(store.url()) for url in urls)
+    return splits

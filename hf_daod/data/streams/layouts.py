@@ -3,7 +3,10 @@
 import logging
 from collections.abc import Sequence
 
+from datasets.load import infer_module_for_data_files_list
+
 from hf_daod.core.errors import UserError
+from hf_daod.core.grouping import grouped
 from hf_daod.data.images import is_image_name
 from hf_daod.data.options import DataOptions
 from hf_daod.data.splits import Purpose
@@ -13,22 +16,23 @@ from hf_daod.data.streams.parquet import Parquet
 from hf_daod.data.streams.paths import FIFTYONE_INDEX, MOST_PREVIEWS, container_format
 from hf_daod.data.streams.rows import Layout
 from hf_daod.data.streams.stores import Store
+from hf_daod.data.streams.tables import Table
 from hf_daod.data.streams.webdataset import WebDataset
 from hf_daod.data.streams.zips import ZipStore
 
 logger = logging.getLogger(__name__)
 
 _IMAGES = "imagefolder"
+_OTHER_BUILDERS = ("webdataset", "parquet", "json", "csv", "hdf5", "lance", "vortex")  # whose rows can hold images
 
 
 def open_layout(store: Store, options: DataOptions, purpose: Purpose, labels: bool) -> Layout:
     if FIFTYONE_INDEX in store.sizes and options.format in (None, FiftyOne.format):
         return FiftyOne(store, options, purpose, labels)
     files, declared = subset_files(store, options.subset)
-    format = _format_of(files, options.format, store.location)
-    files = [path for path in files if _format_of_file(path) == format]
+    format, files = _format_of(files, options.format, store.location)
     splits = {name: kept for name, paths in declared.items() if (kept := sorted(set(paths).intersection(files)))}
-    splits = splits or (splits_by_folder if format == _IMAGES else splits_by_name)(files)
+    splits = splits or (splits_by_folder(files) if format == _IMAGES else splits_by_name(store, files))
     if format == "zip":
         return _open_zips(store, files, splits, options, purpose, labels)
     chosen = chosen_splits(splits, files, options, purpose, store.location)
@@ -36,27 +40,28 @@ def open_layout(store: Store, options: DataOptions, purpose: Purpose, labels: bo
         return ImageFolder(store, chosen, options, labels, format)
     if options.fog:
         logger.warning("--fog chooses nothing in %s. Use --filter if it holds several densities.", store.location)
-    return (Parquet if format == Parquet.format else WebDataset)(store, chosen, options, labels)
+    return {"parquet": Parquet, "webdataset": WebDataset}.get(format, Table)(store, chosen, options, labels, format)
 
 
-def _format_of_file(path: str) -> str | None:
-    return _IMAGES if is_image_name(path) else container_format(path)
-
-
-def _format_of(files: Sequence[str], wanted: str | None, location: str) -> str:
-    formats = [format for path in files if (format := _format_of_file(path))]
-    found = sorted(set(formats))
+def _format_of(files: Sequence[str], wanted: str | None, location: str) -> tuple[str, list[str]]:
+    """And its files. `datasets` alone would go by the commonest suffix, which may be that of previews or labels."""
+    found = grouped((_IMAGES if is_image_name(path) else container_format(path), path) for path in files)
+    others = found.pop(None, [])
+    if wanted not in found and (wanted or not found):
+        found |= grouped(
+            (kind, path) for path in others if (kind := infer_module_for_data_files_list([path])[0]) in _OTHER_BUILDERS
+        )
     if not found:
         raise UserError(
-            f"{location} holds nothing that can be streamed: parquet files, zip or uncompressed tar archives, images, "
+            f"{location} holds nothing that can be streamed: tables such as parquet, zip or tar archives, images, "
             f"or FiftyOne's {FIFTYONE_INDEX}. Download and unpack it, and give the folder."
         )
-    if wanted is None and len(found) > 1 and 0 < formats.count(_IMAGES) <= MOST_PREVIEWS:
-        found.remove(_IMAGES)
+    if wanted is None and len(found) > 1 and 0 < len(found.get(_IMAGES, ())) <= MOST_PREVIEWS:
+        del found[_IMAGES]
     if wanted in found or (wanted is None and len(found) == 1):
-        return wanted or found[0]
+        return (format := wanted or next(iter(found))), found[format]
     problem = f"is not in the format '{wanted}'" if wanted else "fits several formats"
-    raise UserError(f"{location} {problem}. Set --format to one of: {', '.join(found)}.")
+    raise UserError(f"{location} {problem}. Set --format to one of: {', '.join(sorted(found))}.")
 
 
 def _open_zips(

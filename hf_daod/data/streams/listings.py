@@ -3,8 +3,9 @@
 import posixpath
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from datetime import datetime
 from itertools import compress
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -17,12 +18,14 @@ from hf_daod.data.label_files import parse_json
 from hf_daod.data.options import DataOptions
 from hf_daod.data.splits import Purpose, split_role
 from hf_daod.data.streams.catalog import chosen_splits
-from hf_daod.data.streams.metadata import FOLDER_INDEX, entry_objects, read_entries
+from hf_daod.data.streams.loading import load, reporting_damage
+from hf_daod.data.streams.metadata import entry_objects
 from hf_daod.data.streams.objects import read_objects
 from hf_daod.data.streams.paths import FIFTYONE_INDEX, is_label_file
-from hf_daod.data.streams.rows import Key, Layout, Place, Row, own_id, stated_size
+from hf_daod.data.streams.rows import Layout, Row, own_id, stated_size
 from hf_daod.data.streams.stores import Store
 
+_INDEXES = ("metadata.jsonl", "metadata.csv", "metadata.parquet")
 _NOT_STREAMED = "files that may be labels, which a stream can't use: download and unpack the data"
 
 
@@ -35,37 +38,39 @@ class Listing(Layout):
         super().__init__(store, splits, options)
         self._rows: list[Row] = []
         self._category_names: set[str] = set()
+        self.counts: dict[str, int] = {}
 
-    def blocks(
-        self, part: int, shuffle: Key | None = None, start: Place | None = None
-    ) -> Iterator[tuple[Place, list[Row]]]:
-        yield [0], self._rows
+    def blocks(self, part: int, start: int = 0) -> Iterator[list[Row]]:
+        yield self._rows
 
     def category_names(self) -> set[str]:
         return self._category_names
-
-    def counts(self) -> Mapping[str, int]:
-        return dict.fromkeys((row.name for row in self._rows), 1)
 
     def _add(self, row: Row, attributes: Mapping[str, Any]) -> None:
         self._category_names.update(row.objects.classes if row.objects else ())
         if self.filter.keeps(attributes):
             self._rows.append(row)
+            self.counts[row.name] = 1
 
 
 class ImageFolder(Listing):
-    """Images, with attributes and objects where a `metadata.jsonl` above them lists them by `file_name`."""
+    """Images, with attributes and objects where an index above them, such as `metadata.jsonl`, lists them."""
 
     def __init__(
         self, store: Store, splits: Mapping[str, Sequence[str]], options: DataOptions, labels: bool, format: str
     ) -> None:
         super().__init__(store, splits, options)
         self.format = format
-        indexes = {str(folder / FOLDER_INDEX) for path in self.files for folder in PurePosixPath(path).parents}
+        folders = {parent for folder in set(map(posixpath.dirname, self.files)) for parent in Path(folder, "_").parents}
         listed = {}
-        for index in sorted(indexes & store.sizes.keys()):
-            for where, name, fields in read_entries(store.read(index), store.where(index)):
-                listed[_listed_file(store, posixpath.dirname(index), name, where)] = fields
+        for index in sorted({(folder / name).as_posix() for folder in folders for name in _INDEXES} & set(store.sizes)):
+            with reporting_damage(store.where(index)):
+                for fields in load("imagefolder", store, index):
+                    name = (fields.get(options.image_column or "image") or "").removeprefix(store.url())
+                    # Arrow has parsed what looks like a date, which the filter compares as text.
+                    dates = {key: own.isoformat() for key, own in fields.items() if isinstance(own, datetime)}
+                    fields |= {key: own.removesuffix("T00:00:00") for key, own in dates.items()}
+                    listed[_listed_file(store, name, store.where(index))] = fields
         self.labelled = labels and self.has_objects(sorted({name for fields in listed.values() for name in fields}))
         paths = list(compress(self.files, fog_mask(self.files, options.fog, labels, Path(store.name))))
         if self.labelled and (unlisted := [path for path in paths if path not in listed]):
@@ -99,7 +104,7 @@ class FiftyOne(Listing):
         samples, tagged = {}, dict[str, list[str]]()
         for sample in parse_json(store.read(FIFTYONE_INDEX), _Samples, where).samples:
             head = parse_json(sample, _Head, where)
-            samples[path := _listed_file(store, "", head.filepath, where)] = sample
+            samples[path := _listed_file(store, head.filepath, where)] = sample
             for tag in filter(split_role, head.tags or ()):
                 tagged.setdefault(tag, []).append(path)
         super().__init__(store, chosen_splits(tagged, list(samples), options, purpose, store.location), options)
@@ -137,8 +142,8 @@ class FiftyOne(Listing):
         return next(iter(found), None)
 
 
-def _listed_file(store: Store, folder: str, name: Any, where: str) -> str:
-    path = posixpath.normpath(posixpath.join(folder, str(name).replace("\\", "/")))
+def _listed_file(store: Store, name: str, where: str) -> str:
+    path = posixpath.normpath(name.replace("\\", "/"))
     if path not in store.sizes:
         raise UserError(f"{where} lists the image {name}, which the dataset doesn't hold. Add it, or remove the entry.")
     return path

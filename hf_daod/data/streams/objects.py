@@ -81,7 +81,7 @@ def to_corners(boxes: np.ndarray, box_format: str, size: tuple[int, int]) -> np.
         boxes = np.hstack([first - second / 2, first + second / 2])
     elif box_format.endswith("xywh"):
         boxes = np.hstack([first, first + second])
-    return boxes * np.tile(size, 2) if box_format in _RELATIVE else boxes
+    return boxes * [*size, *size] if box_format in _RELATIVE else boxes
 
 
 def infer_box_format(samples: Iterable[tuple[np.ndarray, tuple[int, int]]], location: str) -> str:

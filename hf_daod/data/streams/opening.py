@@ -1,6 +1,9 @@
-"""Recognise and open the data that is streamed: Hub datasets, parquet, archives and FiftyOne's layout."""
+"""Recognise and open what is streamed: Hub datasets, tables, archives, FiftyOne's and `datasets`' objects."""
 
+import os
+import sys
 from pathlib import Path
+from typing import Any
 
 from hf_daod.core.records import Dataset
 from hf_daod.data.images import is_image_name
@@ -9,8 +12,12 @@ from hf_daod.data.splits import Purpose
 from hf_daod.data.streams.paths import FIFTYONE_INDEX, MOST_PREVIEWS, container_format, is_label_file, walk
 
 
-def handles(location: str | Path) -> bool:
-    """Whether `open_stream` is the reader of this file, folder or Hub address."""
+def handles(location: Any) -> bool:
+    """Whether `open_stream` is the reader of this file, folder, Hub address or object of `datasets`."""
+    if not isinstance(location, str | os.PathLike):
+        library = sys.modules.get("datasets")  # whoever holds one of its objects has imported it
+        kinds = ("Dataset", "IterableDataset", "DatasetDict", "IterableDatasetDict")
+        return library is not None and isinstance(location, tuple(getattr(library, kind) for kind in kinds))
     if _hub_address(location):
         return True
     path = Path(location).expanduser()
@@ -19,14 +26,18 @@ def handles(location: str | Path) -> bool:
     return ((path / FIFTYONE_INDEX).is_file() and (path / "data").is_dir()) or _holds_containers(path)
 
 
-def open_stream(location: str | Path, options: DataOptions, *, purpose: Purpose, labels: bool) -> Dataset:
+def open_stream(location: Any, options: DataOptions, *, purpose: Purpose, labels: bool) -> Dataset:
     """Open one split without downloading it. With `labels=False`, its annotations aren't read."""
     # These import datasets and pyarrow, a second that local folders needn't pay.
+    from hf_daod.data.streams.hub import HubStore
+    from hf_daod.data.streams.in_memory import InMemory
     from hf_daod.data.streams.layouts import open_layout
-    from hf_daod.data.streams.stores import HubStore, LocalStore
+    from hf_daod.data.streams.stores import LocalStore
     from hf_daod.data.streams.stream import Stream
 
     def at(revision: str | None) -> Stream:
+        if not isinstance(location, str | os.PathLike):
+            return Stream(InMemory(location, options, purpose, labels), options, reopen=at)
         address = _hub_address(location)
         store = HubStore(address, revision) if address else LocalStore(Path(location).expanduser())
         return Stream(open_layout(store, options, purpose, labels), options, reopen=at)
@@ -48,7 +59,7 @@ def _holds_containers(folder: Path) -> bool:
             images.append(path)
             if len(images) > MOST_PREVIEWS:
                 return False
-        elif container_format(path) == "parquet":
+        elif container_format(path) in ("parquet", "arrow"):
             tables.append(path)
         archives |= container_format(path) is not None
         label_files |= is_label_file(path)

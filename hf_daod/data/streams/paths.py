@@ -5,7 +5,7 @@ from pathlib import Path, PurePosixPath
 
 from hf_daod.data.tree import files_by_folder
 
-CONTAINERS = {".parquet": "parquet", ".tar": "webdataset", ".zip": "zip"}  # the format of each suffix
+CONTAINERS = {".parquet": "parquet", ".tar": "webdataset", ".zip": "zip", ".arrow": "arrow"}  # the format by suffix
 FIFTYONE_INDEX = "samples.json"
 MOST_PREVIEWS = 10  # loose images beside containers, such as a card's pictures, that don't count as data
 

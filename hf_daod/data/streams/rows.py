@@ -13,17 +13,8 @@ from hf_daod.data.filters import RowFilter
 from hf_daod.data.options import DataOptions
 from hf_daod.data.streams.objects import Objects
 
-if TYPE_CHECKING:  # the stores import huggingface_hub, which a local folder needn't pay for
+if TYPE_CHECKING:  # the stores import fsspec, which a local folder needn't pay for
     from hf_daod.data.streams.stores import Store
-
-# A block is read and shuffled whole. Cursors count in blocks, so a change to these breaks resuming.
-BLOCK_BYTES = 16 << 20
-BLOCK_ROWS = 1000
-LANES = 4  # blocks that a stream draws from in turn
-BUFFER_BYTES = 4 << 20  # read at a time from a file
-
-Place = list[int]  # where a block starts in its part
-Key = Sequence[int]  # seeds one shuffle
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,6 +36,7 @@ class Layout(ABC):
     labelled = False
     box_format: str | None = None  # where the format fixes it
     declared_classes: tuple[str, ...] | None = None  # numbered from 0
+    counts: Mapping[str, int] | None = None  # the rows that pass the filter in each file, if that is cheap to know
 
     def __init__(self, store: "Store", splits: Mapping[str, Sequence[str]], options: DataOptions) -> None:
         """`splits` holds the files of each split to read, or all files under ""."""
@@ -54,21 +46,15 @@ class Layout(ABC):
         self.unused: dict[str, list[str]] = unread_media(store.sizes)  # the files of each problem
 
     @abstractmethod
-    def blocks(
-        self, part: int, shuffle: Key | None = None, start: Place | None = None
-    ) -> Iterator[tuple[Place, list[Row]]]:
-        """The rows that pass the filter, from `start` on. `shuffle` may reorder the blocks, never a block's rows."""
+    def blocks(self, part: int, start: int = 0) -> Iterator[list[Row]]:
+        """The rows that pass the filter, from the block of this number on. A block is held and shuffled whole."""
 
     @abstractmethod
     def category_names(self) -> set[str]:
         """Every class that occurs, whatever the filter."""
 
-    def counts(self) -> Mapping[str, int] | None:
-        """The rows that pass the filter in each file, if that is cheap to know."""
-        return None
-
     def rows(self) -> Iterator[Row]:
-        return (row for part in range(self.parts) for _, block in self.blocks(part) for row in block)
+        return (row for part in range(self.parts) for block in self.blocks(part) for row in block)
 
     def version(self) -> str:
         """The commit, or on disk a checksum of the files' names and sizes."""

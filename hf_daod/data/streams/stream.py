@@ -17,7 +17,7 @@ from hf_daod.data.images import UnreadableImage, image_size
 from hf_daod.data.options import DataOptions
 from hf_daod.data.streams.objects import IMAGES_JUDGED, infer_box_format, to_corners
 from hf_daod.data.streams.rows import Layout, Row
-from hf_daod.data.streams.shuffling import endless_rows
+from hf_daod.data.streams.shuffling import LANES, Lane, endless_rows
 
 logger = logging.getLogger(__name__)
 
@@ -37,7 +37,7 @@ class Stream(Dataset):
         if not layout.files or next(layout.rows(), None) is None:
             raise layout.filter.nothing_kept(self._location)
 
-        counts = layout.counts()
+        counts = layout.counts
         self.size = None if counts is None else sum(counts.values())
         self.splits = {
             split: None if counts is None else sum(counts.get(path, 0) for path in paths)
@@ -67,12 +67,21 @@ class Stream(Dataset):
             )
         if cursor and cursor["revision"] != self.revision:
             yield from self._as_it_was(cursor["revision"]).endless(seed, cursor, shard)
+        if cursor and "version" not in cursor:
+            cursor = self._migrated(cursor)
         self._restart_counts()
         for row, position in endless_rows(self._layout, seed, shard, cursor):
             if position["pass"]:
                 self._log_problems()
             record = self._record(row, row.name, Counter() if position["pass"] else self.problems)
-            yield record, {"revision": self.revision, "shard": list(shard), **position}
+            yield record, {"version": 2, "revision": self.revision, "shard": list(shard), **position}
+
+    def _migrated(self, cursor: Cursor) -> Cursor:
+        """The first cursors counted in bytes and runs of row groups. Those of a listing, one block, still hold."""
+        if self.format not in ("parquet", "webdataset"):
+            return cursor | {"lanes": [lane and [lane[0], 0, *lane[2:]] for lane in cursor["lanes"]]}
+        logger.info("An earlier release stopped this run: its pass over %s starts again.", self._location)
+        return cursor | {"turn": 0, "lanes": [list(Lane())] * LANES}
 
     def _set_classes(self, numbered: tuple[str, ...] | None) -> None:
         names = numbered or sorted(self._layout.category_names())
@@ -89,9 +98,7 @@ class Stream(Dataset):
 
     def _as_it_was(self, revision: str) -> "Stream":
         if self._layout.store.commit is None:
-            raise UserError(
-                f"The files of {self._location} changed since this run began. Restore them, or start a new run."
-            )
+            raise UserError(f"The data of {self._location} changed since this run began. Restore it, or start anew.")
         earlier = self._reopen(revision)
         if earlier.classes != self.classes:
             raise UserError(

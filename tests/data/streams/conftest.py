@@ -3,15 +3,23 @@ import pytest
 from tests.loopback_hub import LoopbackHub
 
 
-@pytest.fixture
-def hub():
+@pytest.fixture(scope="module")
+def _served():
+    """One for a module's tests: a new client takes longer than most of them."""
     with LoopbackHub() as hub, hub.in_process():
         yield hub
-    assert not hub.strays
+
+
+@pytest.fixture
+def hub(_served):
+    for left_over in (_served.repos, _served.requests, _served.strays):
+        left_over.clear()
+    _served.heal()
+    yield _served
+    assert not _served.strays
 
 
 @pytest.fixture
 def small_blocks(monkeypatch):
     """Blocks of three rows, so that miniatures have several in each row group and archive."""
-    for layout in ("parquet", "webdataset"):
-        monkeypatch.setattr(f"hf_daod.data.streams.{layout}.BLOCK_ROWS", 3)
+    monkeypatch.setattr("hf_daod.data.streams.tables.BLOCK_ROWS", 3)

@@ -75,6 +75,14 @@ def parquet(frames, *, group_rows=5):
     return parquet_of(rows, features=features, group_rows=group_rows)
 
 
+def dataset(frames):
+    """As a `datasets.Dataset`."""
+    import datasets
+    import pyarrow.parquet as pq
+
+    return datasets.Dataset(pq.read_table(io.BytesIO(parquet(frames))))
+
+
 def tar_of(members):
     with tarfile.open(fileobj=(file := io.BytesIO()), mode="w") as archive:
         for name, content in members.items():

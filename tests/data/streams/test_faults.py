@@ -18,7 +18,8 @@ def waits(hub, monkeypatch):
     """The seconds of each back-off under the default settings, which pass at once."""
     waits = []
     monkeypatch.delenv("HF_DAOD_RETRY_SECONDS")
-    monkeypatch.setattr("hf_daod.data.streams.fetching.time", SimpleNamespace(sleep=waits.append))
+    monkeypatch.setenv("HF_DAOD_CACHE_GB", "0")
+    monkeypatch.setattr("hf_daod.data.streams.hub.time", SimpleNamespace(sleep=waits.append))
     yield waits
     monkeypatch.undo()
 
@@ -103,6 +104,7 @@ from hf_daod.data.streams.opening import handles, open_stream
 assert handles(sys.argv[1]) and not {"datasets", "pyarrow", "huggingface_hub"} & set(sys.modules)
 stream = open_stream(sys.argv[1], DataOptions(), purpose="train", labels=True).endless(7)
 print(*(next(stream)[0].name for _ in range(9)))
+assert "torch" not in sys.modules
 """
     address = "hf://datasets/tester/private"
     child = subprocess.run([sys.executable, "-c", script, address], env=hub.env, capture_output=True, text=True)

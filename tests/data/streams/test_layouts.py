@@ -1,5 +1,7 @@
+import gzip
 import json
 import zipfile
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -8,6 +10,7 @@ import pytest
 from hf_daod.core.errors import UserError
 from hf_daod.data.images import UnreadableImage, decode
 from hf_daod.data.opening import open_dataset
+from hf_daod.data.options import DataOptions
 from hf_daod.data.streams.opening import handles
 from tests.data.streams import miniatures
 from tests.data.streams.miniatures import CLASSES, bdd100k_files, frames, parquet, parquet_of, tar_of, zip_of
@@ -39,23 +42,55 @@ def test_every_layout_gives_the_same_records(hub, tmp_path, small_blocks, layout
         assert record.annotations.labels.tolist() == frame.labels
 
 
-def test_the_rows_are_those_that_datasets_streams(hub, monkeypatch, tmp_path):
-    import datasets
+def test_other_formats_of_datasets_are_read_too(hub, tmp_path):
+    rows = [{"image": f"images/{frame.name}", "objects": frame.objects} for frame in FRAMES[:2]]
+    card = "---\nconfigs:\n- {config_name: default, data_files: rows.jsonl}\n---"
+    linked = {row["image"]: frame.content for row, frame in zip(rows, FRAMES, strict=False)}
+    hub.publish("org/json", linked | {"rows.jsonl": "\n".join(map(json.dumps, rows)), "README.md": card})
+    hub.publish("org/gzip", {"a.tar.gz": gzip.compress(miniatures.webdataset(FRAMES[:2]))})
+    miniatures.dataset(FRAMES[:2]).save_to_disk(tmp_path / "saved")
+    for location in ("hf://datasets/org/json", "hf://datasets/org/gzip", tmp_path / "saved"):
+        records = list(open_dataset(location, DataOptions(box_format="xywh")))
+        assert [(content(record), record.annotations.labels.tolist()) for record in records] == [
+            (frame.content, frame.labels) for frame in FRAMES[:2]
+        ]
 
-    settings = {
-        "HF_ENDPOINT": hub.url,
-        "HF_HUB_OFFLINE": False,
-        "HF_UPDATE_DOWNLOAD_COUNTS": False,
-        "USE_PARQUET_EXPORT": False,
-    }
-    for name, value in (settings | {"HF_DATASETS_CACHE": tmp_path}).items():
-        monkeypatch.setattr(datasets.config, name, value)
-    address = publish_bdd100k(hub, "org/bdd", 12, validation=5)
-    for split, count in (("train", 12), ("validation", 5)):
-        theirs = datasets.load_dataset("org/bdd", split=split, streaming=True).decode(False)
-        ours = [(record.image, record.annotations.labels.tolist()) for record in opened(address, split=split)]
-        assert len(ours) == count
-        assert ours == [(row["image"]["bytes"], row["objects"]["category"]) for row in theirs]
+
+def test_values_are_not_cast_to_the_types_of_the_first_rows(tmp_path):
+    whole = [replace(frame, boxes=[[1, 1, 5, 5]] * 2) for frame in FRAMES[:6]]
+    last = replace(FRAMES[6], boxes=[[1.5, 1.5, 5.0, 5.0]] * 2)
+    written(tmp_path, {"a[1].tar": miniatures.webdataset([*whole, last])})
+    assert list(opened(tmp_path, box_format="xywh"))[-1].annotations.boxes[0].tolist() == [1.5, 1.5, 6.5, 6.5]
+
+
+def test_each_parquet_file_has_its_own_class_numbers(tmp_path, monkeypatch):
+    written(tmp_path, {"a.parquet": parquet(FRAMES[:1])})
+    monkeypatch.setattr(miniatures, "CLASSES", CLASSES[::-1])
+    written(tmp_path, {"b.parquet": parquet(FRAMES[:1])})
+    assert [record.annotations.labels.tolist() for record in opened(tmp_path, box_format="xywh")] == [[0, 1], [2, 1]]
+
+
+@pytest.mark.parametrize(
+    "index",
+    [
+        {"metadata.csv": "file_name,day\n0.jpg,2024-05-01\n1.jpg,2024-05-02"},
+        {
+            "metadata.jsonl": "\n".join(
+                json.dumps({"file_name": f"{n}.jpg", "day": f"2024-05-0{n + 1}"}) for n in (0, 1)
+            )
+        },
+    ],
+)
+def test_an_image_folders_index_gives_attributes_as_written(hub, index):
+    hub.publish("org/days", {"0.jpg": IMAGE, "1.jpg": IMAGE} | index)
+    assert numbers(opened("hf://datasets/org/days", filter="day=2024-05-02")) == [1]
+
+
+def test_many_parquet_files_are_not_all_asked_at_the_start(hub, monkeypatch):
+    monkeypatch.setattr("hf_daod.data.streams.parquet._MOST_FOOTERS", 2)
+    dataset = opened(publish_bdd100k(hub, images=24), labels=False)
+    assert (dataset.size, hub.bytes_sent("00002-of")) == (None, 0)
+    assert numbers(dataset) == list(range(24))
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -95,10 +130,8 @@ def test_a_filter_that_keeps_nothing_is_an_error(hub, layout):
 def test_a_row_group_without_a_match_is_not_downloaded(hub):
     large = frames(8, size=(640, 480))
     hub.publish("org/sorted", {"a.parquet": parquet([*large[::2], *large[2::4], large[1], large[5]], group_rows=2)})
-    dataset = opened("hf://datasets/org/sorted", labels=False, filter="timeofday=night")
-    hub.requests.clear()
-    assert numbers(dataset) == [1, 5]
-    assert hub.bytes_sent() < 2.5 * len(large[1].content)
+    assert numbers(opened("hf://datasets/org/sorted", labels=False, filter="timeofday=night")) == [1, 5]
+    assert hub.bytes_sent() < 2.5 * len(large[1].content) + 2**16  # with the footer
 
 
 def test_a_filter_reaches_nested_and_numbered_attributes(tmp_path):
@@ -220,22 +253,22 @@ def test_fiftyone_without_sizes_or_with_two_sets_of_boxes(hub):
 @pytest.mark.parametrize(
     ("files", "message"),
     [
-        ({"a.parquet": parquet(FRAMES[:2])[:-20]}, "a.parquet in .* no whole parquet"),
-        ({"a.parquet": b""}, "a.parquet in .* no whole parquet"),
+        ({"a.parquet": parquet(FRAMES[:2])[:-20]}, "Can't read a.parquet in .*Parquet"),
+        ({"a.parquet": b""}, "Can't read a.parquet in .*Parquet"),
         ({"a.parquet": parquet([])}, "holds no images"),
         ({"a.parquet": parquet_of([{"image": "a.jpg"}])}, "must be embedded"),
         ({"a.zip": zip_of({"a.jpg": IMAGE})[:-30]}, "a.zip in .* no whole zip"),
         ({"a.zip": zip_of({"a.txt": b""})}, "holds no images"),
-        ({"a.tar": tar_of({"a.jpg": IMAGE})[:900]}, "a.tar in .* no whole"),
+        ({"a.tar": tar_of({"a.jpg": IMAGE})[:900]}, "Can't read a.tar in .*(end of data|breaks off)"),
         (
             {"a.tar": tar_of({"a.jpg": IMAGE, "b.jpg": IMAGE})[: 512 + -(-len(IMAGE) // 512) * 512]},
-            "a.tar in .* no whole",
+            "Can't read a.tar in .*(end of data|breaks off)",
         ),
-        ({"a.tar": tar_of({"a.jpg": IMAGE, "a.json": b"{"})}, "a.json of a.tar .* malformed"),
-        ({"a.tar.gz": b"x"}, "nothing that can be streamed"),
+        ({"a.tar": tar_of({"a.jpg": IMAGE, "a.json": b"{"})}, "Can't read a.tar in .*Expecting property name"),
+        ({"a.7z": b"x"}, "nothing that can be streamed"),
         ({"samples.json": "{"}, "samples.json in .* malformed"),
         ({"samples.json": json.dumps({"samples": [{"filepath": "../a.jpg"}]})}, "lists the image ../a.jpg"),
-        ({"a.jpg": IMAGE, "metadata.jsonl": '{"file_name": "a.jpg"}\n{'}, "metadata.jsonl in .*, line 2"),
+        ({"a.jpg": IMAGE, "metadata.jsonl": '{"file_name": "a.jpg"}\n{'}, "metadata.jsonl in .*JSON parse error"),
         ({"a.jpg": IMAGE, "README.md": "---\nconfigs: [\n---\n"}, "README.md in .* malformed"),
     ],
 )

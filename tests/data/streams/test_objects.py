@@ -100,7 +100,7 @@ def test_class_names_name_the_numbers(table):
 
 
 def test_a_large_webdataset_is_not_read_whole_for_its_classes(tmp_path, monkeypatch):
-    monkeypatch.setattr("hf_daod.data.streams.webdataset._MOST_BYTES_SEARCHED", 1000)
+    monkeypatch.setattr("hf_daod.data.streams.tables._MOST_BYTES_SEARCHED", 1000)
     written(tmp_path, bdd100k_files(12, "webdataset"))
     with pytest.raises(UserError, match="--class_names"):
         opened(tmp_path)
