@@ -10,7 +10,8 @@ import rich
 from hf_daod.commands.flags import call_with_flags, data_options
 from hf_daod.core.errors import UserError
 from hf_daod.data.classes import match_classes
-from hf_daod.data.opening import check_images, open_dataset
+from hf_daod.data.holdout import HeldOut, check_share
+from hf_daod.data.opening import check_images, open_dataset, path_of
 from hf_daod.evaluation.detection_files import read_detections
 from hf_daod.evaluation.scoring import Scores, score
 from hf_daod.evaluation.tables import as_json, score_table
@@ -24,24 +25,34 @@ def evaluate(
     score_classes: list[str] | None = None,
     attention: Literal["auto", "numba", "triton", "hub", "torch"] = "auto",
     device: str = "auto",
+    val_share: float | None = None,
+    val_seed: int = 0,
     **options: Any,
 ) -> Scores:
     """Score a model, or a file of detections, on labelled images.
 
     Args:
-        data: A file, a folder or hf://datasets/ORG/NAME. Where it has splits, the validation one is taken.
+        data: A file, a folder or hf://datasets/ORG/NAME, and in Python also a `datasets` object. Where it has splits,
+            the validation one is taken.
         model: A model folder, a run's output folder or a Hub id.
         detections: In place of a model, a COCO results or dataset file, or Scalabel predictions.
         class_map: Renames, merges or drops (null) the data's classes, to match them with the model's.
         score_classes: The classes to score. By default all that the model and the data share.
         attention: The attention backend.
         device: Such as cpu, cuda or cuda:1. By default a GPU if there is one, and on a Mac the CPU.
+        val_share: Score only the share of the data that a run with this --val_share has held out.
+        val_seed: That run's --val_seed.
     """
     if (model is None) == (detections is None):
         raise UserError("Give either --model or --detections.")
-    dataset = open_dataset(os.fspath(data), data_options(options), purpose="val")
+    check_share(val_share)
+    dataset = open_dataset(data, data_options(options), purpose="val" if val_share is None else "train")
     if not dataset.classes:
-        raise UserError(f"--data {data} has no labels to score against. For unlabelled images, use hf-daod predict.")
+        given = path_of(data) or dataset.name
+        raise UserError(f"--data {given} has no labels to score against. For unlabelled images, use hf-daod predict.")
+    if val_share is not None:
+        check_images(dataset)  # the share depends on them
+        dataset = HeldOut(dataset, val_share, val_seed).dataset
     if detections is not None:
         if class_map:
             raise UserError("--class_map is for --model. Detections carry the data's own classes.")

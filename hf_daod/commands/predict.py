@@ -12,7 +12,7 @@ from rich.progress import track
 
 from hf_daod.commands.flags import call_with_flags, data_options
 from hf_daod.core.errors import UserError, require
-from hf_daod.data.opening import check_images, open_dataset
+from hf_daod.data.opening import check_images, open_dataset, path_of
 from hf_daod.data.splits import ALL_SPLITS
 from hf_daod.inference.folder import ANNOTATIONS, DETECTIONS, PICTURES, check_output, replacing
 from hf_daod.inference.sources import fetched_once, with_distinct_ids, with_own_ids
@@ -34,17 +34,18 @@ def predict(
     device: str = "auto",
     **options: Any,
 ) -> "list[Prediction] | Path":
-    """Detect objects in images.
+    """Detect objects in images or video.
 
     Gives the output folder, or without one a prediction for each image.
 
     Args:
         model: A model folder, a run's output folder or a Hub id.
-        data: An image, a folder or any dataset. All its splits are taken, unless --split names some.
+        data: An image, a video, a folder or any dataset, and in Python also a `datasets` object. All its splits are
+            taken, unless --split names some.
         output: The folder for detections.json and annotations.json. Without it the objects are printed.
         threshold: The score above which a box counts as an object. By default the model's own, or 0.3 if it has
             none. detections.json holds the boxes below it too.
-        pictures: Also write each image with its boxes.
+        pictures: Also write each image and video with its boxes.
         class_map: Renames the data's classes, so that the model's get their category ids.
         attention: The attention backend.
         device: Such as cpu, cuda or cuda:1. By default a GPU if there is one, and on a Mac the CPU.
@@ -52,13 +53,14 @@ def predict(
     require(threshold is None or 0 <= threshold <= 1, "threshold", "from 0 to 1")
     if pictures and output is None:
         raise UserError("--pictures needs --output, the folder to write them in.")
-    location, reading = os.fspath(data), data_options(options)
-    reading = replace(reading, split=reading.split or ALL_SPLITS)
-    dataset = open_dataset(location, reading, labels=False)
+    reading = data_options(options)
+    # A parked car is there in every frame, and whoever counts objects over time needs them all.
+    reading = replace(reading, split=reading.split or ALL_SPLITS, still_frames=reading.still_frames or "keep")
+    dataset = open_dataset(data, reading, labels=False)
     folder = None if output is None else Path(output).expanduser()
     names = [DETECTIONS, ANNOTATIONS] + [PICTURES] * pictures
     if folder is not None:
-        check_output(folder, names, [location, reading.images or location])
+        check_output(folder, names, list(filter(None, [path_of(data), reading.images])))
     check_images(dataset)
 
     # torch takes seconds to import, and the help or a mistake above doesn't need it.
@@ -74,7 +76,7 @@ def predict(
     if folder is None:
         results = detect(detector, preprocessing, dataset, all_above=threshold)
         return [confident(result, classes, threshold) for result in results]
-    dataset, category_ids, category_names = with_own_ids(dataset, location, reading, classes, class_map or {})
+    dataset, category_ids, category_names = with_own_ids(dataset, data, reading, classes, class_map or {})
     results = detect(detector, preprocessing, fetched_once(with_distinct_ids(dataset)), all_above=threshold)
     console = Console(stderr=True)
     shown = track(results, "predict", dataset.size, console=console, transient=True, disable=not console.is_terminal)

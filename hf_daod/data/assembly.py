@@ -63,6 +63,8 @@ def _without_repeats(listings: Mapping[str, Listing]) -> dict[str, Listing]:
 
 def _common_folder(paths: Sequence[str], tree: Tree) -> Path:
     """The folder that records' names are relative to."""
+    if not paths:  # where all files are videos
+        return tree.root
     common = Path(os.path.commonpath(list({path.rpartition("/")[0] or "/" for path in paths})))
     roots = [place.root for place in (tree, tree.images_apart) if place]
     return next((root for root in roots if common.is_relative_to(root)), common)

@@ -54,7 +54,7 @@ def assign_ids(own: Sequence[int | str | None], reserved: Iterable[int | str] = 
 
 def mapped_names(dataset: Dataset, class_map: ClassMap = NO_MAP) -> tuple[str, ...]:
     """The classes that a new detector gets from this data."""
-    names = distinct_names(name for name in _renamed(dataset.classes, class_map) if name is not None)
+    names = distinct_names(name for name in renamed(dataset.classes, class_map) if name is not None)
     if dataset.classes and not names:
         raise UserError(f"--class_map drops every class of {dataset.name}: {', '.join(dataset.classes)}. Keep one.")
     return names
@@ -62,14 +62,14 @@ def mapped_names(dataset: Dataset, class_map: ClassMap = NO_MAP) -> tuple[str, .
 
 def label_table(data: str, classes: Sequence[str], names: Sequence[str], class_map: ClassMap) -> np.ndarray:
     """`new_labels` for the mapped classes of `data`, which must share one with `names`."""
-    renamed = _renamed(classes, class_map)
-    labels = new_labels(renamed, names)
+    mapped = renamed(classes, class_map)
+    labels = new_labels(mapped, names)
     if not (labels >= 0).any():
         raise UserError(
             f"{data} and the detector share no class. The data has: {', '.join(classes) or 'none'}. "
             f"The detector has: {', '.join(names)}. Rename the data's classes with --class_map."
         )
-    unmatched = [name for name, label in zip(renamed, labels[:-1], strict=True) if name and label == NO_CLASS]
+    unmatched = [name for name, label in zip(mapped, labels[:-1], strict=True) if name and label == NO_CLASS]
     if unmatched:
         logger.warning(
             "%s: leaving out the classes that the detector lacks: %s. --class_map can rename them.",
@@ -84,12 +84,18 @@ def match_classes(dataset: Dataset, names: Sequence[str], class_map: ClassMap = 
     return MatchedDataset(dataset, tuple(names), label_table(dataset.name, dataset.classes, names, class_map))
 
 
-def _renamed(classes: Sequence[str], class_map: ClassMap) -> list[str | None]:
+def renamed(classes: Sequence[str], class_map: ClassMap) -> list[str | None]:
+    """What each class becomes. None is for a dropped one."""
     by_key: dict[str, str | None] = {}
     for old, new in class_map.items():
         if by_key.setdefault(class_key(old), new) != new:
             raise UserError(f"--class_map maps '{old}' twice, since letter case doesn't count. Keep one.")
     return [by_key.get(class_key(name), name) for name in classes]
+
+
+def unused_keys(classes: Sequence[str], class_map: ClassMap) -> list[str]:
+    """The map's keys that name none of the classes."""
+    return [old for old in class_map if class_key(old) not in map(class_key, classes)]
 
 
 class MappedDataset(Dataset):

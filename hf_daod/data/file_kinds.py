@@ -10,13 +10,15 @@ from hf_daod.data.label_files import read_head
 UNLISTED = "images that no label file or split lists, left out"
 UNUSED_LABELS = "label files without an image here, or in another format, left out"
 OTHER_IMAGES = "images in a format that isn't read, such as HEIC, left out until converted to JPEG or PNG"
-VIDEOS = "videos, left out until their frames are saved as images"
+VIDEOS = "videos, left out unless given by themselves or in a folder without labels"
+UNREADABLE_VIDEOS = "videos that give no frame, such as sound alone or an MP4 file without its index, left out"
+VIDEO = "video"  # as a format
 
 SCORE = re.compile(rb'"score"\s*:\s*0\.\d')  # which detections have, and labels don't
 
 _VIDEO_SUFFIXES = (
     *(".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm", ".wmv", ".flv", ".mpg", ".mpeg"),
-    *(".mts", ".m2ts", ".3gp", ".h264", ".h265", ".hevc", ".mjpeg"),
+    *(".ts", ".mts", ".m2ts", ".3gp", ".ogv", ".mxf", ".asf", ".h264", ".264", ".h265", ".265", ".hevc", ".mjpeg"),
 )
 _JSON = re.compile(
     rb'"(images|annotations|shapes|regions|objects|detections|labels|result)"\s*:\s*\[\s*\{'
@@ -31,11 +33,15 @@ _LABEL_CONTENT = {
 }
 
 
+def is_video_name(path: str) -> bool:
+    return path.lower().endswith(_VIDEO_SUFFIXES)
+
+
 def unread_media(paths: Iterable[str]) -> dict[str, list[str]]:
     """The videos, and the images in formats that aren't read, by problem."""
     media = (path for path in paths if path.lower().endswith(OTHER_IMAGE_SUFFIXES + _VIDEO_SUFFIXES))
     visible = (path for path in media if path.startswith("/") or is_visible(path))  # a folder's walk skips the hidden
-    return grouped((VIDEOS if path.lower().endswith(_VIDEO_SUFFIXES) else OTHER_IMAGES, path) for path in visible)
+    return grouped((VIDEOS if is_video_name(path) else OTHER_IMAGES, path) for path in visible)
 
 
 def suffix_of(path: str) -> str:

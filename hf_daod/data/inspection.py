@@ -12,9 +12,11 @@ from rich.table import Table
 from rich.text import Text
 
 from hf_daod.core.drawing import drawn_name
-from hf_daod.core.records import Dataset, Record
+from hf_daod.core.records import Dataset, Frame, Record
+from hf_daod.data.classes import NO_MAP, ClassMap, mapped_names, match_classes, renamed, unused_keys
 from hf_daod.data.cleaning import FILES_NAMED, box_areas, describe_problem
 from hf_daod.data.duplicates import Content, content_of, equal_groups
+from hf_daod.data.file_kinds import VIDEO
 from hf_daod.data.formats.kitti import DONT_CARE
 from hf_daod.data.images import (
     MAX_PIXELS,
@@ -22,18 +24,23 @@ from hf_daod.data.images import (
     UnreadableImage,
     UnsupportedImage,
     image_content,
+    image_size,
     read_header,
 )
-from hf_daod.data.opening import open_dataset
+from hf_daod.data.indexed import listed
+from hf_daod.data.joining import parts_of
+from hf_daod.data.opening import Data, open_dataset, path_of
 from hf_daod.data.options import DataOptions
 from hf_daod.data.sheet import SHEET_IMAGES, check_sheet, save_sheet
 from hf_daod.data.splits import ALL_SPLITS
+from hf_daod.data.video.facts import VideoFacts, is_quick_to_decode
 
 MISSING = "image files that don't exist"
 UNREADABLE = "images that can't be read"
 UNSUPPORTED = "images that need converting to RGB or grey PNG, such as HEIC or TIFF with float colour or extra bands"
 OVERSIZED = f"images past the limit of {MAX_PIXELS:,} pixels"
 DUPLICATES = "images that are copies of another"
+IDLE_KEYS = "keys of --class_map that name none of the data's classes"
 _FAULTS = (
     (FileNotFoundError, MISSING),
     (UnsupportedImage, UNSUPPORTED),
@@ -63,6 +70,8 @@ class Inspection:
     problems: dict[str, int]
     examples: dict[str, str]  # a file for each problem that has any
     problem_files: dict[str, list[str]]  # the first of them
+    class_map: dict[str, str | None]  # what each of the data's classes has become, where that differs
+    videos: list[VideoFacts]
 
     def as_json(self) -> dict[str, Any]:
         """Plain values, for `json.dumps`."""
@@ -97,6 +106,10 @@ class Inspection:
             ("images", f"{self.images:,}" + (f" ({splits})" if splits else "")),
             ("boxes", boxes if self.classes else "no labels"),
         ]
+        facts += [("class map", f"{old} → {new}" if new else f"{old} dropped") for old, new in self.class_map.items()]
+        facts += [("video", str(video)) for video in self.videos[:_FILES_SHOWN]]
+        if len(self.videos) > _FILES_SHOWN:
+            facts.append(("video", f"and {len(self.videos) - _FILES_SHOWN:,} more"))
         for kind, spreads in (("image", self.image_sizes), ("box", self.box_sizes)):
             for side, (least, median, most) in spreads.items():
                 facts.append((f"{kind} {side}", f"{least:g} to {most:g} pixels, median {median:g}"))
@@ -106,17 +119,25 @@ class Inspection:
         return facts if self.problems else [*facts, ("problems", "none")]
 
 
-def inspect(data: str | Path, options: DataOptions = DataOptions(), sheet: Path | None = None) -> Inspection:
+def inspect(
+    data: Data, options: DataOptions = DataOptions(), sheet: Path | None = None, class_map: ClassMap = NO_MAP
+) -> Inspection:
     """Go through the data once: all splits, unless the options name some. `sheet` gets a sample with boxes drawn."""
     if sheet is not None:
-        check_sheet(sheet := Path(sheet).expanduser(), [data, options.images or data])
+        check_sheet(sheet := Path(sheet).expanduser(), filter(None, [path_of(data), options.images]))
     dataset = open_dataset(data, replace(options, split=options.split or ALL_SPLITS), partly_labelled=True)
+    videos = [part for part in parts_of(dataset) if part.format == VIDEO]
+    decodes, own_classes = is_quick_to_decode(videos), dataset.classes
+    if class_map and own_classes:
+        dataset = match_classes(dataset, mapped_names(dataset, class_map), class_map)
     survey = _Survey()
-    for record in dataset:
+    for record in dataset if decodes else listed(dataset):
         survey.add(record)
     if sheet is not None:
         save_sheet(survey.sample, dataset, sheet)
-    return survey.result(dataset)
+    changes = {old: new for old, new in zip(own_classes, renamed(own_classes, class_map), strict=True) if old != new}
+    facts = [VideoFacts.of(video, decodes) for video in videos]
+    return survey.result(dataset, changes, unused_keys(own_classes, class_map), facts)
 
 
 class _Survey:
@@ -144,10 +165,12 @@ class _Survey:
             self._measure(record)
 
     def _measure(self, record: Record) -> None:
-        content = image_content(record)
+        content = None if isinstance(record.image, Frame) else image_content(record)
         try:
-            self._contents.append(content_of(record.name, content))
-            self._image_sizes.append(record.size or read_header(content, record.name)[:2])
+            if content is not None:
+                self._contents.append(content_of(record.name, content))
+                record = replace(record, size=record.size or read_header(content, record.name)[:2])
+            self._image_sizes.append(record.size or image_size(record))
         except (OSError, ValueError, UnreadableImage) as error:
             self._faulty[next(problem for kind, problem in _FAULTS if isinstance(error, kind))].append(record.name)
             return
@@ -156,11 +179,15 @@ class _Survey:
         elif (place := self._random.randrange(len(self._image_sizes))) < SHEET_IMAGES:
             self.sample[place] = record
 
-    def result(self, dataset: Dataset) -> Inspection:
+    def result(
+        self, dataset: Dataset, class_map: dict[str, str | None], idle_keys: list[str], videos: list[VideoFacts]
+    ) -> Inspection:
         names = (*dataset.classes, DONT_CARE)  # EVERY_CLASS indexes the last
         sizes, boxes = np.array(self._image_sizes).reshape(-1, 2), np.concatenate(self._boxes)
         for first, *copies in equal_groups(self._contents):
             self._faulty[DUPLICATES] += [f"{copy.name} = {first.name}" for copy in copies]
+        if idle_keys:
+            self._faulty[IDLE_KEYS] = idle_keys
         files = {problem: list(own[:FILES_NAMED]) for problem, own in {**dataset.problem_files, **self._faulty}.items()}
         return Inspection(
             name=dataset.name,
@@ -180,6 +207,8 @@ class _Survey:
             problems={**dataset.problems, **{problem: len(own) for problem, own in self._faulty.items()}},
             examples={problem: own[0] for problem, own in files.items()},
             problem_files=files,
+            class_map=class_map,
+            videos=videos,
         )
 
 

@@ -17,7 +17,7 @@ class Joined(Dataset):
 
     def __init__(self, name: str, parts: Sequence[Dataset], prefixes: Sequence[str]) -> None:
         self.name, self.parts, self._prefixes = name, parts, prefixes
-        self.format = " + ".join(dict.fromkeys(part.format for part in parts))
+        self.format = " + ".join(dict.fromkeys(part.format for part in parts if part.size != 0))
         self.classes, self.category_ids = (), ()
         sizes = [part.size for part in parts if part.size is not None]
         self.size = sum(sizes) if len(sizes) == len(parts) else None

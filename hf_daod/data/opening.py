@@ -7,18 +7,21 @@ from dataclasses import replace
 from itertools import islice
 from typing import Any, TypeVar
 
-from hf_daod.core.errors import UserError
+import numpy as np
+
+from hf_daod.core.errors import UserError, require
 from hf_daod.core.records import Dataset
 from hf_daod.data.accounting import Account
 from hf_daod.data.assembly import assemble
 from hf_daod.data.cleaning import log_problems
-from hf_daod.data.file_kinds import UNLISTED
+from hf_daod.data.file_kinds import UNLISTED, is_video_name
 from hf_daod.data.filters import NothingKept, filter_mask, parse_filter
 from hf_daod.data.fog import fog_mask
 from hf_daod.data.formats.yolo_paths import WrongPath
 from hf_daod.data.frames import read_headers
 from hf_daod.data.images import OversizedImage, UnreadableImage, decode, may_be_oversized
 from hf_daod.data.indexed import FileDataset
+from hf_daod.data.joining import parts_of
 from hf_daod.data.label_files import within_memory
 from hf_daod.data.listing import NO_SPLIT, Listing
 from hf_daod.data.options import DataOptions
@@ -58,6 +61,8 @@ def open_dataset(
     """
     from hf_daod.data.streams import opening as streams
 
+    require(options.frame_rate is None or options.frame_rate >= 0, "frame_rate", "positive, or 0 to leave videos out")
+    require(options.still_frames in (None, "drop", "keep"), "still_frames", "drop or keep")
     if (location := path_of(data)) is None:
         if not streams.handles(data):
             raise UserError(
@@ -89,8 +94,9 @@ def check_images(dataset: Dataset) -> None:
             f"{dataset.name} lists {len(missing):,} image files that don't exist, such as {missing[0]}. "
             "Restore them, take them out of the labels, or name their folder with --images."
         )
-    if isinstance(dataset, FileDataset):
-        read_headers(list(filter(may_be_oversized, dataset.unmeasured_images())))
+    for part in parts_of(dataset):
+        if isinstance(part, FileDataset):
+            read_headers(list(filter(may_be_oversized, part.unmeasured_images())))
     failures = []
     for record in islice(dataset, _TRIED_IMAGES):
         try:
@@ -157,10 +163,19 @@ def _open(tree: Tree, options: DataOptions, purpose: Purpose, labels: bool, part
         raise UserError(
             f"{tree.location} has no labels for the split {', '.join(unlabelled)}. Leave it out of --split."
         )
+    videos = (
+        [path for each in listings.values() for path in each.paths if is_video_name(path)] if format == BARE else []
+    )
+    if videos:
+        listings = {split: each.keep(~np.isin(each.paths, videos)) for split, each in listings.items()}
     dataset = assemble(listings, format, tree, faulty)
     if lost:
         dataset.problems = {**dataset.problems, LOST_LABELS: 1}
         dataset.problem_files = {**dataset.problem_files, LOST_LABELS: [lost]}
+    if videos:
+        from hf_daod.data.video.opening import with_videos  # which loads FFmpeg
+
+        return with_videos(dataset, videos, tree, options)
     return dataset
 
 

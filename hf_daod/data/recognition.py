@@ -49,6 +49,6 @@ def recognise(tree: Tree, options: DataOptions, labels: bool) -> tuple[str, Read
         for problem, files in unread_media(tree.files).items()
     )
     raise UserError(
-        f"Found no data in {tree.location}.{media} Looked for images ({', '.join(IMAGE_SUFFIXES)}) "
+        f"Found no data in {tree.location}.{media} Looked for images ({', '.join(IMAGE_SUFFIXES)}), for videos "
         f"and for labels in the formats {', '.join([*_DATASETS, *_WORKING_FILES])}."
     )

@@ -8,8 +8,8 @@ from PIL import ExifTags, Image
 
 from hf_daod.core.drawing import draw, grid
 from hf_daod.core.errors import UserError
-from hf_daod.core.records import Dataset, Record
-from hf_daod.data.images import decode
+from hf_daod.core.records import Dataset, Frame, Record
+from hf_daod.data.images import UnreadableImage, decode, image_size
 
 SHEET_IMAGES = 12
 _COLUMNS, _CELL_SIDE = 4, 480
@@ -47,7 +47,12 @@ def save_sheet(sample: Sequence[Record], dataset: Dataset, path: Path) -> None:
 
 def _cell(record: Record, dataset: Dataset) -> Image.Image:
     """Resized before it is drawn on, so that names stay legible."""
-    image = decode(record)
+    try:
+        image = decode(record)
+    except UnreadableImage:
+        if not isinstance(record.image, Frame):
+            raise
+        image = Image.new("RGB", image_size(record))  # of a long video, whose damage wasn't looked for
     scale = _CELL_SIDE / max(image.size)
     image = image.resize((max(1, round(image.width * scale)), max(1, round(image.height * scale))))
     objects = record.annotations

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from hf_daod.core.records import Detections
+from hf_daod.core.records import Detections, Frame
 from hf_daod.data.cleaning import clean_boxes
 from hf_daod.inference.predictor import Result
 
@@ -19,6 +19,8 @@ class Prediction(Detections):
     width: int
     height: int
     names: tuple[str, ...]  # the class of each box
+    video: str | None = None  # for a frame, its video's path inside the data
+    time: float | None = None  # and the seconds since that video's first frame
 
 
 def confident(result: Result, classes: Sequence[str], threshold: float) -> Prediction:
@@ -28,4 +30,6 @@ def confident(result: Result, classes: Sequence[str], threshold: float) -> Predi
     firsts = np.sort(np.unique(found.boxes, axis=0, return_index=True)[1])
     kept = replace(found, boxes=clipped).only(firsts[has_area[firsts]]).above(threshold)
     names = tuple(classes[label] for label in kept.labels)
-    return Prediction(kept.boxes, kept.labels, kept.scores, result.record.name, width, height, names)
+    prediction = Prediction(kept.boxes, kept.labels, kept.scores, result.record.name, width, height, names)
+    frame = result.record.image
+    return replace(prediction, video=frame.video_name, time=frame.time) if isinstance(frame, Frame) else prediction

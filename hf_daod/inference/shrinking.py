@@ -6,7 +6,7 @@ from itertools import islice
 
 import numpy as np
 
-from hf_daod.core.records import Dataset
+from hf_daod.core.records import Dataset, Frame
 from hf_daod.data.cleaning import box_areas
 from hf_daod.data.images import UnreadableImage, image_size
 from hf_daod.models.preprocessing import Preprocessing
@@ -30,6 +30,8 @@ def warn_of_shrinking(dataset: Dataset, preprocessing: Preprocessing) -> None:
             factors.append(np.sqrt(width * height / np.prod(preprocessing.resized((height, width)))))
             if record.annotations is not None:
                 sides.append(np.sqrt(box_areas(record.annotations.boxes)) / factors[-1])
+        if isinstance(record.image, Frame):
+            break  # the next have the same size, and a still camera's may be minutes away
     factor, tiny = np.median(factors or [1]), np.concatenate(sides) < _TINY_SIDE
     if len(tiny) and factor > 1 and tiny.mean() >= _MANY:
         effect = f"{tiny.mean():.0%} of the objects are left smaller than {_TINY_SIDE} pixels, too small to be found"

@@ -9,8 +9,9 @@ from functools import cache
 from hf_daod.core.errors import UserError
 from hf_daod.core.records import Dataset, Record
 from hf_daod.data.classes import ClassMap, MappedDataset, assign_ids, match_classes
-from hf_daod.data.indexed import IndexedDataset
-from hf_daod.data.opening import open_dataset
+from hf_daod.data.file_kinds import VIDEO
+from hf_daod.data.indexed import IndexedDataset, listed
+from hf_daod.data.opening import Data, open_dataset
 from hf_daod.data.options import DataOptions
 
 logger = logging.getLogger(__name__)
@@ -23,7 +24,7 @@ class _Renumbered(MappedDataset):
         super().__init__(images)
         self.classes, self.category_ids = (), ()
         own = {record.image: record.id for record in labelled}
-        files = [record.image for record in images]
+        files = [record.image for record in listed(images)]
         self._ids = dict(zip(files, assign_ids(list(map(own.get, files)), own.values()), strict=True))
 
     def mapped(self, record: Record) -> Record:
@@ -31,15 +32,17 @@ class _Renumbered(MappedDataset):
 
 
 def with_own_ids(
-    images: Dataset, location: str, options: DataOptions, classes: Sequence[str], class_map: ClassMap
+    images: Dataset, data: Data, options: DataOptions, classes: Sequence[str], class_map: ClassMap
 ) -> tuple[Dataset, Sequence[int | str], Sequence[str]]:
     """Images with the data's ids, and the data's id and name for each of the model's classes.
 
     Only label files know ids, but bad ones stop nothing.
     """
     unnumbered = images, range(1, len(classes) + 1), classes
+    if images.format == VIDEO:
+        return unnumbered
     try:
-        labelled = open_dataset(location, options, partly_labelled=True, log=False)
+        labelled = open_dataset(data, replace(options, frame_rate=0), partly_labelled=True, log=False)
         if not labelled.classes:
             return unnumbered
         category_ids = match_classes(labelled, classes, class_map).category_ids
@@ -49,7 +52,7 @@ def with_own_ids(
     names = dict(zip(category_ids, classes, strict=True))
     names |= zip(labelled.category_ids, labelled.classes, strict=True)
     if isinstance(labelled, IndexedDataset):  # a stream's rows carry their ids
-        same_files = Counter(record.image for record in images) == Counter(record.image for record in labelled)
+        same_files = Counter(record.image for record in listed(images)) == Counter(record.image for record in labelled)
         images = labelled if same_files else _Renumbered(images, labelled)  # a label file has its own order
     return images, category_ids, [names[id_] for id_ in category_ids]
 

@@ -1,23 +1,20 @@
 """COCO files and pictures, written an image at a time."""
 
 import json
-import re
 import shutil
 import tempfile
 from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path, PurePosixPath
+from contextlib import closing, nullcontext
+from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 
-from hf_daod.core.drawing import draw
 from hf_daod.core.records import Detections, Record
-from hf_daod.data.images import decode
 from hf_daod.inference.folder import ANNOTATIONS, DETECTIONS, PICTURES
 from hf_daod.inference.objects import confident
+from hf_daod.inference.pictures import Pictures
 from hf_daod.inference.predictor import MOST_DETECTIONS, Result
-
-_LONGEST_STEM = 80
 
 
 class _JsonList:
@@ -41,12 +38,6 @@ def _coco_rows(record: Record, found: Detections, category_ids: Sequence[int | s
     ]
 
 
-def _picture_name(position: int, name: str) -> str:
-    """Names come from label files and streams. The position keeps them apart, and no separator survives."""
-    stem = re.sub(r"[^\w-]+", "_", PurePosixPath(name).stem, flags=re.ASCII)
-    return f"{position:06d}_{stem[-_LONGEST_STEM:]}.jpg"
-
-
 def write_results(
     results: Iterable[Result],
     paths: Mapping[str, Path],
@@ -64,9 +55,8 @@ def write_results(
     categories = [
         {"id": id_, "name": name, "supercategory": ""} for id_, name in zip(category_ids, classes, strict=True)
     ]
-    if PICTURES in paths:
-        paths[PICTURES].mkdir()
     with (
+        closing(Pictures(paths[PICTURES], classes)) if PICTURES in paths else nullcontext() as pictures,
         paths[DETECTIONS].open("w") as results_file,
         paths[ANNOTATIONS].open("w") as dataset_file,
         tempfile.TemporaryFile("w+", dir=paths[ANNOTATIONS].parent) as waiting,  # objects follow the last image
@@ -76,16 +66,16 @@ def write_results(
         detections, images, objects = _JsonList(results_file), _JsonList(dataset_file), _JsonList(waiting)
         for result in results:
             record, kept = result.record, confident(result, classes, threshold)
-            images.append({"id": record.id, "file_name": record.name, "width": kept.width, "height": kept.height})
+            place = {"file_name": record.name} | ({"video": kept.video, "time": kept.time} if kept.video else {})
+            images.append({"id": record.id, **place, "width": kept.width, "height": kept.height})
             # The names let `evaluate` match the file with labels that number images and classes otherwise.
             for row in _coco_rows(record, result.detections, category_ids)[:MOST_DETECTIONS]:
-                detections.append({**row, "file_name": record.name, "category_name": names[row["category_id"]]})
+                detections.append({**row, **place, "category_name": names[row["category_id"]]})
             for row in _coco_rows(record, kept, category_ids):
                 area = row["bbox"][2] * row["bbox"][3]
                 objects.append({"id": objects.length + 1, **row, "area": area, "iscrowd": 0, "segmentation": []})
-            if PICTURES in paths:
-                picture = draw(decode(record), kept.boxes, kept.labels, classes, kept.scores)
-                picture.save(paths[PICTURES] / _picture_name(images.length, record.name), quality=90)
+            if pictures is not None:
+                pictures.add(images.length, record, kept)
         results_file.write("\n]\n")
         dataset_file.write(f'\n], "categories": {json.dumps(categories)}, "annotations": [')
         waiting.seek(0)

@@ -9,7 +9,7 @@ from hf_daod.data import label_files
 from hf_daod.data.classes import match_classes
 from hf_daod.data.cleaning import CROWDED
 from hf_daod.data.duplicates import shared_images
-from hf_daod.data.file_kinds import OTHER_IMAGES, UNLISTED, UNUSED_LABELS, VIDEOS
+from hf_daod.data.file_kinds import OTHER_IMAGES, UNLISTED, UNREADABLE_VIDEOS, UNUSED_LABELS, VIDEOS
 from hf_daod.data.inspection import DUPLICATES, inspect
 from hf_daod.data.opening import LOST_LABELS
 from hf_daod.data.unlabelled import ABSENT
@@ -31,7 +31,7 @@ def test_heic_and_videos_are_named(tmp_path, caplog, labels, zipped):
     for name in ("IMG_1.HEIC", "IMG_2.heic", "._IMG_1.HEIC", "clip.MOV"):
         save_text(root / name, "content")
     dataset = read(shutil.make_archive(root, "zip", root) if zipped else root, labels=labels)
-    assert (len(list(dataset)), dataset.problems) == (2, {OTHER_IMAGES: 2, VIDEOS: 1})
+    assert (len(list(dataset)), dataset.problems) == (2, {OTHER_IMAGES: 2, VIDEOS if zipped else UNREADABLE_VIDEOS: 1})
     assert sorted(dataset.problem_files[OTHER_IMAGES]) == ["IMG_1.HEIC", "IMG_2.heic"]
     assert caplog.text.count("clip.MOV") == 1
 

@@ -1,9 +1,10 @@
-"""Images without labels: a folder, nested or not, or one file."""
+"""Images and videos without labels: a folder, nested or not, or one file."""
 
 from collections.abc import Iterable
 from functools import partial
 
 from hf_daod.core.grouping import grouped
+from hf_daod.data.file_kinds import is_video_name
 from hf_daod.data.images import is_image_name
 from hf_daod.data.listing import NO_SPLIT, Listing, Readers
 from hf_daod.data.options import DataOptions
@@ -12,7 +13,7 @@ from hf_daod.data.tree import Tree, folder_of
 
 # Downloads that hold the same scenes again, or masks, each beside the folder of the images proper.
 _BESIDE = {
-    **dict.fromkeys(("10k", "seg", "labels", "drivable_maps"), "100k"),
+    **dict.fromkeys(("10k", "seg", "labels", "drivable_maps", "videos"), "100k"),
     "leftImg8bit_foggyDBF": "leftImg8bit_foggy",
     "image_3": "image_2",
     "SegmentationClass": "JPEGImages",
@@ -22,10 +23,11 @@ _BESIDE = {
 
 def find(tree: Tree, options: DataOptions) -> Readers:
     """Folders named like splits are splits."""
+    videos = [] if options.frame_rate == 0 or tree.images_apart else list(filter(is_video_name, tree.files))
     if tree.is_file:
-        groups = {NO_SPLIT: tree.files} if is_image_name(tree.location.name) else {}
+        groups = {NO_SPLIT: tree.files} if videos or is_image_name(tree.location.name) else {}
     else:
-        groups = group_by_split(main_images(tree), tree)
+        groups = group_by_split(without_by_products([*tree.images, *videos], [], tree), tree)
     return {split: partial(_read, paths) for split, paths in groups.items()}
 
 

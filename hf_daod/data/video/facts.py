@@ -1,0 +1,39 @@
+"""What `inspect` tells of a video."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from math import prod
+from typing import TYPE_CHECKING, cast
+
+from hf_daod.core.records import Dataset
+
+if TYPE_CHECKING:  # it loads FFmpeg
+    from hf_daod.data.video.frames import VideoFrames
+
+_QUICK_PIXELS = 2e9  # about 70 seconds of 720p, which decode in a few
+
+
+def is_quick_to_decode(videos: Sequence[Dataset]) -> bool:
+    files = [cast("VideoFrames", each).video for each in videos]
+    return sum(len(video.timeline.stamps) * prod(video.display.size) for video in files) <= _QUICK_PIXELS
+
+
+@dataclass(frozen=True)
+class VideoFacts:
+    name: str
+    seconds: float
+    frames: int
+    sampled: int
+    still: int | None  # of the sampled frames, and dropped. None where the video wasn't decoded.
+
+    @classmethod
+    def of(cls, dataset: Dataset, decoded: bool) -> "VideoFacts":
+        frames = cast("VideoFrames", dataset)
+        timeline, still = frames.video.timeline, frames.still if decoded else None
+        return cls(frames.video.name, round(timeline.seconds, 3), len(timeline.stamps), frames.size, still)
+
+    def __str__(self) -> str:
+        still = (
+            "too long to look for still frames and damage" if self.still is None else f"{self.still:,} of them still"
+        )
+        return f"{self.name}: {self.seconds:,.1f} s, {self.frames:,} frames, {self.sampled:,} sampled; {still}"
