@@ -49,7 +49,11 @@ def torch_ms_deform_attn() -> nn.Module:
 def deformops() -> nn.Module:
     from deformops.registry import msda
 
-    return RivalAttention(lambda *inputs: msda(*inputs[:-1], inputs[-1].flatten(3)).flatten(2))
+    def attend(value: Tensor, shapes: Tensor, starts: Tensor, locations: Tensor, weights: Tensor) -> Tensor:
+        # It refuses weights of another type than the value's, also under autocast.
+        return msda(value, shapes, starts, locations, weights.flatten(3).to(value.dtype)).flatten(2)
+
+    return RivalAttention(attend)
 
 
 # Each builds a module that can take the place of a stock attention block's `attn` child.
@@ -123,10 +127,25 @@ def forward_and_backward(attention: Callable[[Operands], Tensor], operands: Oper
     return torch.autograd.grad(output, (leaves.value, leaves.points, leaves.scores), output_grad.to(output.dtype))
 
 
+def working_kernels(operands: Operands, device: str) -> list[str]:
+    """Another package's failure must not cost the others' figures."""
+    ours, stock, *rivals = available_kernels(device)
+    working = [ours, stock]
+    for name in rivals:
+        try:
+            attention = functools.partial(call_kernel, KERNELS[name]())
+            forward_and_backward(attention, operands, operands.value.new_ones(operands.output_shape))
+        except Exception as error:
+            print(f"{name} is left out: {error!r}")
+        else:
+            working.append(name)
+    return working
+
+
 def compare(title: str, raw: Operands, device: str, rounds: int) -> None:
     located = Operands(raw.value, raw.shapes, None, *locations_and_weights(raw))
     entries: dict[str, tuple[Callable[..., Tensor], Operands]] = {
-        name: (functools.partial(call_kernel, KERNELS[name]()), located) for name in available_kernels(device)
+        name: (functools.partial(call_kernel, KERNELS[name]()), located) for name in working_kernels(located, device)
     }
     entries["ours, from raw offsets"] = (lambda operands: offset_attention(*operands), raw)
 

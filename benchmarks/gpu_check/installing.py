@@ -11,10 +11,13 @@ from benchmarks.gpu_check.folders import ROOT, SITE, WHEELS
 
 # Arguments of Python, like all of the check's commands.
 PIP_INSTALL = ("-m", "pip", "install", "--quiet", "--no-index", "--no-deps", "--no-compile", "--no-cache-dir")
+# CUDA's standard place. torch looks for the runtime beside nvcc, and misses it if that is a wrapper script.
+CUDA_LIBRARIES = Path("/usr/local/cuda/lib64")
 
 
 def search_path(variable: str, first: list[Path]) -> dict[str, str]:
-    return {variable: os.pathsep.join(filter(None, [*map(str, first), os.environ.get(variable)]))}
+    folders = [*map(str, first), *filter(None, [os.environ.get(variable)])]
+    return {variable: os.pathsep.join(folders)} if folders else {}
 
 
 def environment() -> dict[str, str]:
@@ -25,6 +28,7 @@ def environment() -> dict[str, str]:
         **os.environ,
         **search_path("PYTHONPATH", [ROOT, ROOT / "kernels", SITE]),
         **search_path("CPLUS_INCLUDE_PATH", headers),
+        **search_path("LIBRARY_PATH", [CUDA_LIBRARIES]),
         "PYTHONUNBUFFERED": "1",
         "HF_HUB_OFFLINE": "1",
         "USE_HUB_KERNELS": "0",  # on CUDA, a stock model would fetch its attention kernel
