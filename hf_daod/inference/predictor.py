@@ -96,7 +96,8 @@ def _own_pass(
         lambda batch: best_pairs(detector.predict(batch), all_above), pixels, preprocessing, detector.device
     )
     return [
-        replace(each, boxes=each.boxes * np.float32(size[::-1] * 2)) for each, size in zip(found, sizes, strict=True)
+        replace(each, boxes=each.boxes * np.array(size[::-1] * 2, np.float32))
+        for each, size in zip(found, sizes, strict=True)
     ]
 
 

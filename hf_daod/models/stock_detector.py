@@ -45,7 +45,8 @@ class StockDetector:
     def __init__(self, stock: Any, image_processor: Any, classes: Sequence[str]) -> None:
         self.stock, self.image_processor, self.classes = stock, image_processor, tuple(classes)
         self._model_type: str = stock.config.model_type
-        self.title, usual = _KNOWN.get(self._model_type, (self._model_type, CONFIDENT))
+        self.title = title_of(self._model_type)
+        usual = _KNOWN[self._model_type][1] if self._model_type in _KNOWN else CONFIDENT
         self.threshold: float = getattr(stock.config, "detection_threshold", usual)
 
     @property

@@ -10,6 +10,7 @@ from tests.kernels import detectors
 from tests.runs import CLASSES
 
 BLOCKS = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+CLIP_TEXT = BLOCKS | {"vocab_size": 59, "bos_token_id": 57, "eos_token_id": 58}
 SQUARE, BY_SIDES = {"height": 64, "width": 64}, {"shortest_edge": 64, "longest_edge": 128}
 WORDS = ["car", "race", "traffic", "light", "sign", "bus"]
 SWIN = {"embed_dim": 8, "depths": [1] * 3, "num_heads": [1] * 3, "window_size": 2, "out_indices": [1, 2, 3]}
@@ -45,9 +46,8 @@ def _deimv2():
 
 
 def _owl(name):
-    text = BLOCKS | {"vocab_size": 59, "bos_token_id": 57, "eos_token_id": 58}
     config = getattr(tf, f"{name}Config")(
-        text_config=text, vision_config=BLOCKS | {"image_size": 64, "patch_size": 16}, projection_dim=16
+        text_config=CLIP_TEXT, vision_config=BLOCKS | {"image_size": 64, "patch_size": 16}, projection_dim=16
     )
     processor = getattr(tf, f"{name}Processor")(getattr(tf, f"{name}ImageProcessor")(size=SQUARE), clip_tokenizer())
     return getattr(tf, f"{name}ForObjectDetection")(config), processor
@@ -66,13 +66,15 @@ def _grounding_dino(name):
 
 def _omdet_turbo():
     """It only takes a backbone of timm, so this one has the whole Swin-T."""
-    text = BLOCKS | {"model_type": "clip_text_model", "vocab_size": 59, "bos_token_id": 57, "eos_token_id": 58}
-    widths = ("d_model", "encoder_hidden_dim", "decoder_hidden_dim", "class_embed_dim", "text_projection_out_dim")
+    text = CLIP_TEXT | {"model_type": "clip_text_model"}
+    widths = ("d_model", "encoder_hidden_dim", "decoder_hidden_dim")
     config = tf.OmDetTurboConfig(
         text_config=text,
         **dict.fromkeys((*widths, "encoder_dim_feedforward", "decoder_dim_feedforward", "task_encoder_hidden_dim"), 32),
         vision_features_channels=[32] * 3,
         text_projection_in_dim=16,
+        text_projection_out_dim=16,
+        class_embed_dim=16,
         decoder_num_layers=1,
         decoder_num_heads=4,
         decoder_num_points=2,

@@ -60,7 +60,8 @@ def test_boxes_on_a_padded_canvas_land_on_the_image(records, tmp_path):
     wanted = processor.post_process_object_detection(output, 0, [(96, 96)])[0]
     assert_same(detections(tmp_path, records)[1][0], wanted)
     predicted = hf_daod.predict(tmp_path, records[0].image, threshold=0, attention="torch")[0]
-    assert predicted.names[0] == CLASSES[wanted["labels"][wanted["scores"].argmax()]]
+    inside = (wanted["boxes"][:, 1] < 48) & (wanted["boxes"][:, 3] > 0)
+    np.testing.assert_allclose(predicted.scores, wanted["scores"][inside].sort(descending=True).values, atol=1e-5)
 
 
 @pytest.mark.parametrize("kind", ["owlv2", "owlvit", pytest.param("omdet-turbo", marks=pytest.mark.slow)])
