@@ -1,9 +1,10 @@
-"""Another model's detections on the target images, from a COCO dataset file whose annotations have scores."""
+"""Another model's detections on the target images: a COCO dataset file with scores, or YOLO's text files."""
 
 import itertools
 import logging
+import posixpath
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -16,8 +17,10 @@ from hf_daod.core.records import Dataset, Detections, Record
 from hf_daod.data.classes import NO_CLASS, ClassMap, MappedDataset, label_table
 from hf_daod.data.cleaning import clean_boxes, log_problems
 from hf_daod.data.coco_schema import Box, Category, Image, look_up, pixel_corners, refuse_corners, rows_by_id
+from hf_daod.data.formats.yolo_names import YAML_SUFFIXES
 from hf_daod.data.indexed import IndexedDataset
 from hf_daod.data.label_files import read_json
+from hf_daod.data.yolo_detections import find_run, read_yolo_detections
 
 logger = logging.getLogger(__name__)
 
@@ -59,15 +62,19 @@ def _sizes_by_name(images: Sequence[Image], where: str) -> dict[str, tuple[float
     return sizes
 
 
-def _read(path: str, classes: Sequence[str], class_map: ClassMap, threshold: float) -> dict[str, Detections]:
-    """By file name, with boxes relative to the size that the file states."""
-    content = read_json(Path(path).expanduser(), _File, "a COCO dataset with images, annotations and categories")
-    where, annotations, problems = f"--pseudo_labels {path}", content.annotations, Counter[str]()
+def _read_coco(file: Path, where: str) -> tuple[list[str], dict[str, Detections]]:
+    """The classes' names, and the detections by file name, with boxes relative to the size that the file states."""
+    if file.suffix.lower() in (".pt", ".pth", ".txt", *YAML_SUFFIXES):
+        raise UserError(
+            f"{where} is no COCO file. For an Ultralytics model, give the whole folder that "
+            "`yolo predict save_txt=True save_conf=True` wrote, such as runs/detect/predict."
+        )
+    content = read_json(file, _File, "a COCO dataset with images, annotations and categories")
+    annotations, problems = content.annotations, Counter[str]()
     image_rows = rows_by_id([image.id for image in content.images], "images", where)
     category_rows = rows_by_id([category.id for category in content.categories], "categories", where)
-    table = label_table(path, [str(category.name) for category in content.categories], classes, class_map)
     owners = look_up([each.image_id for each in annotations], image_rows, "image_id", where)
-    labels = table[look_up([each.category_id for each in annotations], category_rows, "category_id", where)]
+    labels = look_up([each.category_id for each in annotations], category_rows, "category_id", where)
     scores, by_name = _scores(annotations, where), _sizes_by_name(content.images, where)
     sizes = np.reshape(list(by_name.values()), (-1, 2))[owners]
     boxes = pixel_corners(annotations, where)
@@ -75,40 +82,81 @@ def _read(path: str, classes: Sequence[str], class_map: ClassMap, threshold: flo
     boxes, sound = clean_boxes(boxes, sizes, problems)
     log_problems(where, problems, files={})
     found = Detections(boxes / np.tile(sizes, 2), labels, scores)
-    kept = np.flatnonzero(sound & (labels != NO_CLASS) & (scores > threshold))
-    return dict(zip(by_name, found.by_image(owners, kept, len(by_name)), strict=False))
+    by_image = found.by_image(owners, np.flatnonzero(sound), len(by_name))
+    return [str(category.name) for category in content.categories], dict(zip(by_name, by_image, strict=False))
 
 
-class ExternallyLabelled(MappedDataset):
-    """Unlabelled images, each with the detections of the file name that ends like its own."""
+def pseudo_label_files(path: str) -> list[Path]:
+    """All that is read for `--pseudo_labels PATH`, in a fixed order. A file is listed even if it doesn't exist."""
+    if not (place := Path(path).expanduser()).is_dir():
+        return [place]
+    run = find_run(place)
+    return list(map(Path, [*run.name_files, *run.label_files]))
 
-    def __init__(
-        self, images: Dataset, path: str, classes: Sequence[str], class_map: ClassMap, threshold: float
-    ) -> None:
+
+class WithDetections(MappedDataset):
+    """Unlabelled images, each with the detections under its own name, if there are any.
+
+    Their boxes are relative to the image, and their labels are places among the detector's classes.
+    """
+
+    def __init__(self, images: Dataset, found: Mapping[str, Detections]) -> None:
         super().__init__(images)
-        self.path, self.classes, self.category_ids = path, (), ()
-        self._found = _read(path, classes, class_map, threshold)
-        self._by_last_part = grouped((name.rpartition("/")[2], name) for name in self._found)
-        claimed, tried = dict[str, str](), 0
-        most = None if isinstance(images, IndexedDataset) else _STREAMED_IMAGES_TO_MATCH
-        for record in itertools.islice(images, most):
-            name, tried = self._name_of(record.name), tried + 1
-            if name is not None and claimed.setdefault(name, record.name) != record.name:
-                raise UserError(
-                    f"In --pseudo_labels {path}, {name} could be {claimed[name]} or {record.name}. "
-                    "Give each file_name as its path inside --target."
-                )
-        if not claimed:
-            raise UserError(f"--pseudo_labels {path} names none of the images of {images.name}. Compare its file_name.")
-        logger.info("--pseudo_labels covers %d of the %d target images that were compared.", len(claimed), tried)
+        self.classes, self.category_ids, self._found = (), (), found
 
     def _name_of(self, own: str) -> str | None:
-        names = [own] if own in self._found else self._by_last_part.get(own.rpartition("/")[2], [])
-        names = [name for name in names if f"/{name}".endswith(f"/{own}") or own.endswith(f"/{name}")]
-        if len(names) > 1:
-            raise UserError(f"In --pseudo_labels {self.path}, both {names[0]} and {names[1]} could be {own}. Keep one.")
-        return names[0] if names else None
+        return own if own in self._found else None
 
     def mapped(self, record: Record) -> Record:
         name = self._name_of(record.name)
         return record if name is None else replace(record, external=self._found[name])
+
+
+class ExternallyLabelled(WithDetections):
+    """With those of `--pseudo_labels`, by the name that ends like the image's own. YOLO's names have no suffix."""
+
+    def __init__(
+        self, images: Dataset, path: str, classes: Sequence[str], class_map: ClassMap, threshold: float = 0
+    ) -> None:
+        place = Path(path).expanduser()
+        self.path, self._is_yolo = path, place.is_dir()
+        names, found = (read_yolo_detections if self._is_yolo else _read_coco)(place, f"--pseudo_labels {path}")
+        table = label_table(path, names, classes, class_map)
+        for name, own in found.items():
+            labels = table[own.labels]
+            found[name] = replace(own, labels=labels).only((labels != NO_CLASS) & (own.scores > threshold))
+        super().__init__(images, found)
+        self._by_last_part = grouped((name.rpartition("/")[2], name) for name in found)
+        self._compare(images)
+
+    def _compare(self, images: Dataset) -> None:
+        claimed, tried, last = dict[str, str](), 0, ""
+        most = None if isinstance(images, IndexedDataset) else _STREAMED_IMAGES_TO_MATCH
+        for record in itertools.islice(images, most):
+            name, tried, last = self._name_of(record.name), tried + 1, record.name
+            if name is not None and claimed.setdefault(name, record.name) != record.name:
+                remedy = (
+                    "Give the images different stems, or lay the text files out in folders as the images are."
+                    if self._is_yolo
+                    else "Give each file_name as its path inside --target."
+                )
+                raise UserError(
+                    f"In --pseudo_labels {self.path}, {self._shown(name)} could be {claimed[name]} or {record.name}. "
+                    + remedy
+                )
+        if not claimed:
+            example = "".join(f" It has {self._shown(name)}, and they have {last}." for name in list(self._found)[:1])
+            raise UserError(f"--pseudo_labels {self.path} names none of the images of {images.name}.{example}")
+        logger.info("--pseudo_labels covers %d of the %d target images that were compared.", len(claimed), tried)
+
+    def _shown(self, name: str) -> str:
+        return f"{name}.txt" if self._is_yolo else name
+
+    def _name_of(self, own: str) -> str | None:
+        key = posixpath.splitext(own)[0] if self._is_yolo else own
+        names = [key] if key in self._found else self._by_last_part.get(key.rpartition("/")[2], [])
+        names = [name for name in names if f"/{name}".endswith(f"/{key}") or key.endswith(f"/{name}")]
+        if len(names) > 1:
+            first, second = map(self._shown, names[:2])
+            raise UserError(f"In --pseudo_labels {self.path}, both {first} and {second} could be {own}. Keep one.")
+        return names[0] if names else None
