@@ -20,7 +20,7 @@ from hf_daod.data.images import decode
 from hf_daod.data.opening import check_images, open_dataset
 from hf_daod.data.options import DataOptions
 
-CLIP_SECONDS, FRAME_RATE = 10, 30
+CLIP_SECONDS, FRAME_RATE = 12, 30
 REPEATS = 3
 
 
@@ -82,7 +82,7 @@ def main() -> None:
             [*ffmpeg, "-f", "lavfi", "-i", pattern, "-c:v", "libx264", "-preset", "veryfast", clip], check=True
         )
         time_opening(looped(ffmpeg, clip, 3600))
-        short = looped(ffmpeg, clip, 20)
+        short = looped(ffmpeg, clip, 2 * CLIP_SECONDS)
         for rate in (1, 5, FRAME_RATE):
             time_sampling(ffmpeg, short, rate)
 

@@ -18,9 +18,10 @@ class VideoWriter:
 
     def __init__(self, path: Path, size: tuple[int, int]) -> None:
         self._container = av.open(str(path.absolute()), "w", "mp4")
-        self._stream = self._container.add_stream(_CODEC, options=_QUALITY[_CODEC])
-        assert isinstance(self._stream, av.VideoStream)
-        self._codec = self._stream.codec_context
+        stream = self._container.add_stream(_CODEC, options=_QUALITY[_CODEC])
+        assert isinstance(stream, av.VideoStream)
+        self._stream: av.VideoStream = stream
+        self._codec = stream.codec_context
         self._codec.width, self._codec.height = (side + side % 2 for side in size)  # players need even sides
         self._codec.pix_fmt, self._codec.time_base = "yuv420p", _TICK
         self._codec.colorspace, self._codec.color_range = Colorspace.ITU709, ColorRange.MPEG

@@ -27,9 +27,9 @@ def test_a_run_on_a_video_and_a_folder_holds_a_share_out_and_notices_another_vid
     assert held_out == round(all_images / 4) and summary["data"]["target"]["images"] == 6 + all_images - held_out
     assert summary["data"]["target"]["name"] == f"clip.mp4 + {shapes.name}"
     assert yaml.safe_load((tmp_path / "run/config.yaml").read_text())["target"] == [str(clip), str(shapes)]
-    assert pytest.approx(
-        summary["scores"]["after"]["AP"]
-    ) == hf_daod.evaluate(shapes, tmp_path / "run", val_share=0.25).AP
+    assert (
+        pytest.approx(summary["scores"]["after"]["AP"]) == hf_daod.evaluate(shapes, tmp_path / "run", val_share=0.25).AP
+    )
     assert hf_daod.adapt("mean_teacher", tmp_path / "run/config.yaml") == summary
     with pytest.raises(UserError, match="--target was"):
         adapt("mean_teacher", tmp_path / "run", **options | {"target": clip})

@@ -25,7 +25,7 @@ logger = logging.getLogger(__name__)
 CUT_OFF = "videos that are cut off, read as far as they go"
 DAMAGED = "videos with damage, whose frames may be smeared or missing"
 
-_CHANGE = 10  # of 255, in any colour of one cell. Noise and compression stay below it.
+_CHANGE = 9  # of 255, in one cell's brightness or colour. Noise and compression stay below it.
 # Frames are judged a stretch at a time, so that a verdict needs only so many seconds decoded.
 _STRETCH = 10
 _STRETCHES_TO_A_KEPT_FRAME = 6  # whatever it shows, since dusk comes too slowly to count as a change
@@ -46,9 +46,10 @@ class Video:
         tried = np.unique(np.maximum(self.timeline.keys[:_KEYFRAMES_TRIED], stamps[0]))
         with closing(decoded(path, self.timeline, tried)) as frames:
             found = (pair for pair in zip(tried.tolist(), map(sound, frames), strict=True) if pair[1] is not None)
-            self.start, first = next(found, (0, None))
+            start, first = next(found, (0, None))
         if first is None:
             raise UnreadableVideo(path, "none of its first frames can be decoded")
+        self.start: int = start  # the stamp of the first frame that can be read
         self.display = Display.of(first, aspect)
         self.is_damaged = bool(self.timeline.damaged or self.start > stamps[0])
         # Frames that are counted from a keyframe may run out before the last numbers, without any damage.

@@ -4,6 +4,7 @@ import threading
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import lru_cache
+from typing import Any
 
 import av
 import numpy as np
@@ -31,10 +32,9 @@ def _reformatter(*purpose: object) -> VideoReformatter:
     return VideoReformatter()
 
 
-def _in_rgb(frame: av.VideoFrame, size: tuple[int, int], interpolation: str, **colours: int) -> np.ndarray:
-    """(height, width, 3) uint8."""
-    reformatter = _reformatter(threading.get_ident(), frame.width, frame.height, frame.color_trc, size, interpolation)
-    return reformatter.reformat(frame, *size, "rgb24", interpolation=interpolation, threads=1, **colours).to_ndarray()
+def _converted(frame: av.VideoFrame, size: tuple[int, int], format: str, **settings: Any) -> np.ndarray:
+    reformatter = _reformatter(threading.get_ident(), frame.width, frame.height, frame.color_trc, size, format)
+    return reformatter.reformat(frame, *size, format, threads=1, **settings).to_ndarray()
 
 
 @dataclass(frozen=True)
@@ -60,14 +60,17 @@ class Display:
         return self.unturned[::-1] if self.exchanges_sides else self.unturned
 
     def show(self, frame: av.VideoFrame) -> Image.Image:
-        pixels = _in_rgb(frame, (frame.width, frame.height), "BICUBIC", **_TO_SDR if frame.color_trc in _HDR else {})
+        colours = _TO_SDR if frame.color_trc in _HDR else {}
+        # (height, width, 4), as Pillow stores RGB
+        pixels = _converted(frame, (frame.width, frame.height), "rgba", interpolation="BICUBIC", **colours)
         # The two fields of an interlaced frame show two moments, and together a comb. One is stretched.
-        image = Image.fromarray(pixels[::2] if frame.interlaced_frame else pixels)
+        pixels = np.ascontiguousarray(pixels[::2] if frame.interlaced_frame else pixels)
+        image = Image.frombytes("RGB", (frame.width, len(pixels)), pixels.data, "raw", "RGBX")
         image = image if image.size == self.unturned else image.resize(self.unturned)
         return image if self.transpose is None else image.transpose(self.transpose)
 
     def cells(self, frame: av.VideoFrame) -> np.ndarray:
-        """(rows, columns, 3) uint8: mean colours, which average noise out and keep a small object."""
+        """(3, rows, columns) uint8: means of Y, U and V, which average noise out and keep a small object."""
         side = max(_LEAST_CELL, max(self.unturned) / _MOST_CELLS)
         width, height = (max(2, round(length / side / 2) * 2) for length in self.unturned)
-        return _in_rgb(frame, (width, height), "AREA")
+        return _converted(frame, (width, height), "yuv444p", interpolation="AREA")

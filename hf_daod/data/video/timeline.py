@@ -3,6 +3,7 @@
 from array import array
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import av
 import numpy as np
@@ -36,7 +37,8 @@ class Timeline:
     def of(cls, path: Path) -> "Timeline":
         large = path.is_file() and path.stat().st_size >= _CACHE_FROM_BYTES
         arrays = cached_arrays("frame times", [str(path)], lambda: _scan(path)) if large else _scan(path)
-        return cls(**{name: values if values.ndim else values.item() for name, values in arrays.items()})
+        fields: dict[str, Any] = {name: values if values.ndim else values.item() for name, values in arrays.items()}
+        return cls(**fields)
 
     def times(self, stamps: np.ndarray) -> np.ndarray:
         """In seconds since the first frame."""
