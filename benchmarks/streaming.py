@@ -1,6 +1,6 @@
 """CPU time and peak memory of a stream from a loopback Hub.
 
-    python -m benchmarks.streaming [--rows 4000] [--layouts parquet zip] [--against OTHER_CHECKOUT]
+    python -m benchmarks.streaming [--rows 2000] [--layouts parquet zip] [--against OTHER_CHECKOUT]
 
 Each figure is the median of new processes that read two passes of the daytime images, undecoded, from an empty cache.
 The server's time isn't counted. Needs Linux.
@@ -80,7 +80,7 @@ def measure(layout: str, rows: int, checkouts: list[Path], repeats: int) -> None
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rows", type=int, default=4000)
+    parser.add_argument("--rows", type=int, default=2000)
     parser.add_argument("--layouts", nargs="+", choices=LAYOUTS, default=LAYOUTS)
     parser.add_argument("--against", type=Path, nargs="*", default=[], help="other checkouts, measured in turn")
     parser.add_argument("--repeats", type=int, default=3)

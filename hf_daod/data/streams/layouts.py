@@ -45,8 +45,8 @@ def open_layout(store: Store, options: DataOptions, purpose: Purpose, labels: bo
 
 def _format_of(files: Sequence[str], wanted: str | None, location: str) -> tuple[str, list[str]]:
     """And its files. `datasets` alone would go by the commonest suffix, which may be that of previews or labels."""
-    found = grouped((_IMAGES if is_image_name(path) else container_format(path), path) for path in files)
-    others = found.pop(None, [])
+    found = grouped((_IMAGES if is_image_name(path) else container_format(path) or "", path) for path in files)
+    others = found.pop("", [])
     if wanted not in found and (wanted or not found):
         found |= grouped(
             (kind, path) for path in others if (kind := infer_module_for_data_files_list([path])[0]) in _OTHER_BUILDERS

@@ -63,7 +63,7 @@ class ImageFolder(Listing):
         self.format = format
         folders = {parent for folder in set(map(posixpath.dirname, self.files)) for parent in Path(folder, "_").parents}
         listed = {}
-        for index in sorted({(folder / name).as_posix() for folder in folders for name in _INDEXES} & set(store.sizes)):
+        for index in sorted(filter(store.sizes.get, ((own / name).as_posix() for own in folders for name in _INDEXES))):
             with reporting_damage(store.where(index)):
                 for fields in load("imagefolder", store, index):
                     name = (fields.get(options.image_column or "image") or "").removeprefix(store.url())

@@ -20,7 +20,7 @@ _SETTINGS = RLock()
 @contextmanager
 def quietly() -> Iterator[None]:
     """Making a stream would import torch, which takes seconds, and report to a server even for local files."""
-    wanted = {"HF_UPDATE_DOWNLOAD_COUNTS": False, "TORCH_AVAILABLE": "torch" in sys.modules}
+    wanted: dict[str, Any] = {"HF_UPDATE_DOWNLOAD_COUNTS": False, "TORCH_AVAILABLE": "torch" in sys.modules}
     with _SETTINGS, mock.patch.multiple(datasets.config, **wanted):
         yield
 

@@ -45,7 +45,7 @@ def open_stream(location: Any, options: DataOptions, *, purpose: Purpose, labels
     return at(options.revision)
 
 
-def _hub_address(location: str | Path) -> str | None:
+def _hub_address(location: str | os.PathLike) -> str | None:
     text = str(location)
     # A `Path` has lost one of the two slashes.
     return "hf://" + text.removeprefix("hf:").lstrip("/") if text.startswith("hf:/") else None

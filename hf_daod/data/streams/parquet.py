@@ -17,7 +17,7 @@ from hf_daod.data.streams.tables import Example, Features, Shard, Table
 _MOST_FOOTERS = 64  # kept in memory, and requested from the Hub at the start
 _THREADS = 8
 _BATCH_ROWS = 100
-# The buffer keeps a row group of gigabytes from being held whole.
+# Requests column by column are the same whichever other columns a reader wants, and so meet in the cache.
 _BUFFERED = ParquetFragmentScanOptions(pre_buffer=False, use_buffered_stream=True, buffer_size=BUFFER_BYTES)
 
 
