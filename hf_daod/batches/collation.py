@@ -1,6 +1,7 @@
 """Samples to batches, on the device."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -10,9 +11,20 @@ from hf_daod.core.structures import Images, Size, SourceBatch, TargetBatch, Targ
 from hf_daod.models.preprocessing import Preprocessing
 
 
+class LazyImages(Images):
+    """Its pixels are computed when first read. A student that learns on mosaics never reads the strong view."""
+
+    def __init__(self, compute: Callable[[], Tensor], sizes: tuple[Size, ...]) -> None:
+        vars(self).update(_compute=compute, sizes=sizes)
+
+    @cached_property
+    def pixels(self) -> Tensor:  # type: ignore[override]
+        return vars(self).pop("_compute")()
+
+
 def to_unit(pixels: Tensor, device: torch.device) -> Tensor:
     """uint8 on the host to floats from 0 to 1 on the device."""
-    return pixels.to(device, non_blocking=True).to(torch.float32, memory_format=torch.contiguous_format).div_(255)
+    return pixels.to(device, non_blocking=True) / 255
 
 
 def normalise(images: Sequence[Tensor], preprocessing: Preprocessing, canvas: Size | None = None) -> Images:
@@ -22,6 +34,9 @@ def normalise(images: Sequence[Tensor], preprocessing: Preprocessing, canvas: Si
     device = images[0].device
     statistics = torch.tensor([preprocessing.mean, preprocessing.deviation]).to(device, non_blocking=True)
     mean, deviation = statistics[..., None, None]
+    if all(size == canvas for size in sizes):
+        stacked = torch.stack([image.permute(1, 2, 0) for image in images]).permute(0, 3, 1, 2)
+        return Images(stacked.sub_(mean).div_(deviation), sizes)
     pixels = torch.zeros(len(images), *canvas, 3, device=device).permute(0, 3, 1, 2)
     for slot, image, (height, width) in zip(pixels, images, sizes, strict=True):
         slot[:, :height, :width] = (image - mean).div_(deviation)
@@ -38,7 +53,10 @@ def mask_blocks(images: Images, keep: Sequence[Tensor], block: int) -> Images:
 
 
 def _strong(samples: Sequence[Sample], images: Sequence[Tensor]) -> list[Tensor]:
-    return [s.photometry.apply(image) if s.photometry else image for s, image in zip(samples, images, strict=True)]
+    return [
+        s.photometry.apply(image.contiguous()) if s.photometry else image
+        for s, image in zip(samples, images, strict=True)
+    ]
 
 
 def source_batch(
@@ -52,8 +70,9 @@ def target_batch(
     samples: Sequence[Sample], preprocessing: Preprocessing, canvas: Size, device: torch.device, block: int | None
 ) -> TargetBatch:
     images = [to_unit(sample.pixels, device) for sample in samples]
-    strong = normalise(_strong(samples, images), preprocessing, canvas)
+    weak = normalise(images, preprocessing, canvas)
+    strong = LazyImages(lambda: normalise(_strong(samples, images), preprocessing, canvas).pixels, weak.sizes)
     keep = [sample.keep for sample in samples if sample.keep is not None]
     masked = None if block is None else mask_blocks(strong, keep, block)
     seeds, external, pixels, mirrored = zip(*((s.seed, s.objects, s.pixels, s.mirrored) for s in samples), strict=True)
-    return TargetBatch(normalise(images, preprocessing, canvas), strong, masked, seeds, external, pixels, mirrored)
+    return TargetBatch(weak, strong, masked, seeds, external, pixels, mirrored)

@@ -45,9 +45,9 @@ class Mosaic:
             crops.append([*corner, *(corner + sides)])
         return cls(size, np.array(crops), places)
 
-    def pixels(self, image: Tensor) -> Tensor:
+    def pixels(self, image: Tensor, out: Tensor | None = None) -> Tensor:
         """`image` is (3, height, width), and may have padding beyond `size`."""
-        result = torch.zeros_like(image)
+        result = torch.zeros_like(image) if out is None else out
         for (x1, y1, x2, y2), (left, top, right, bottom) in zip(self.crops.tolist(), self.places.tolist(), strict=True):
             result[:, top:bottom, left:right] = TF.resize(image[:, y1:y2, x1:x2], [bottom - top, right - left])
         return result
@@ -64,7 +64,7 @@ class Mosaic:
 
 
 def as_mosaics(images: Images, mosaics: Sequence[Mosaic]) -> Images:
-    pixels = torch.empty_like(images.pixels)
+    pixels = torch.zeros_like(images.pixels)
     for slot, image, mosaic in zip(pixels, images.pixels, mosaics, strict=True):
-        slot.copy_(mosaic.pixels(image))
+        mosaic.pixels(image, out=slot)
     return Images(pixels, images.sizes)

@@ -102,12 +102,17 @@ class Dru(MeanTeacher):
     def _will_vote(self) -> bool:
         return self.config.dynamic and not self._window_is_full
 
+    def _voting_pass(self, weak: Stem) -> Predictions:
+        """In float32: one update changes the uncertainty by less than bf16's rounding does."""
+        with torch.autocast(weak.maps.device.type, enabled=False):
+            return self.student.predict(replace(weak, maps=weak.maps.float()))
+
     def lessons(self, batch: Batch, step: Step) -> list[Lesson]:
         assert batch.target is not None
         weak = self.student.stem(batch.target.weak)
         (teaching, labels), historical_labels, current = self.label(batch.target, step, weak), None, None
         if self._will_vote:
-            current = self.student.predict(weak)
+            current = self._voting_pass(weak)
             step.count("uncertainty", uncertainty(current))
             step.kept.append(weak)
         if self.config.historical_loss:
@@ -132,7 +137,7 @@ class Dru(MeanTeacher):
         """Whether its uncertainty fell on at least half of the window's batches. Stops once that is decided."""
         needed, fell = len(self.window) / 2, 0
         for position, seen in reversed(list(enumerate(self.window))):
-            own = torch.stack([uncertainty(self.student.predict(part)) for part in seen.parts]).sum()
+            own = torch.stack([uncertainty(self._voting_pass(part)) for part in seen.parts]).sum()
             now = distributed.total(own.cpu().double()).item()
             step.logs.setdefault("dru/uncertainty_after", now / step.images)
             fell += now < seen.uncertainty

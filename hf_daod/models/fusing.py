@@ -7,6 +7,7 @@ from timm.models import FeatureListNet
 from torch import Tensor, nn
 
 from hf_daod.models import backbone, norms
+from hf_daod.models.prepared import shared_unless_trained
 from hf_daod.models.products import FastConv2d, FastLinear, convolve, is_plain_convolution
 
 # The endings of the names of transformers' classes that only run their children in order, a convolution first.
@@ -39,10 +40,13 @@ class _RepVgg(nn.Module):
         wide, narrow = self.conv1, self.conv2
         if not norms.can_fold(wide.norm):
             return self.activation(wide(x) + narrow(x))
-        (scale, shift), (other_scale, other_shift) = (norms.scale_and_shift(b.conv, b.norm) for b in (wide, narrow))
-        centre = F.pad(narrow.conv.weight * other_scale[:, None, None, None], (1, 1, 1, 1))
-        weight = wide.conv.weight * scale[:, None, None, None] + centre
-        return self.activation(convolve(x, wide.conv, weight, shift + other_shift))
+
+        def joined() -> tuple[Tensor, Tensor]:
+            (scale, shift), (other_scale, other_shift) = (norms.scale_and_shift(b.conv, b.norm) for b in (wide, narrow))
+            return wide.conv.weight * scale + F.pad(narrow.conv.weight * other_scale, (1, 1, 1, 1)), shift + other_shift
+
+        sources = [t for b in (wide, narrow) for t in (b.conv.weight, *norms.folding_sources(b.conv, b.norm))]
+        return self.activation(convolve(x, wide.conv, *shared_unless_trained("joined", joined, *sources)))
 
 
 def _stand_in(module: nn.Module) -> type | None:

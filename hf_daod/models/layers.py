@@ -11,7 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from hf_daod.core.structures import Size
-from hf_daod.models.products import ROWS_IN_CACHE, dense
+from hf_daod.models.cpu_operators import ROWS_IN_CACHE, serves
+from hf_daod.models.products import dense, working_type
 from hf_daod_kernels import Backend, offset_attention
 
 
@@ -38,6 +39,7 @@ def _values(attention: Any, memory: Memory) -> Tensor:
 
 def _attend(attention: Any, queries: Tensor, references: Tensor, memory: Memory, backend: Backend) -> Tensor:
     heads, levels, points = attention.n_heads, attention.n_levels, attention.n_points
+    queries = queries.to(working_type(queries))  # once for both
     offsets = dense(attention.sampling_offsets, queries).unflatten(-1, (heads, levels, points, 2))
     logits = dense(attention.attention_weights, queries).unflatten(-1, (heads, levels * points))
     references = references.expand(len(queries), -1, -1, -1)
@@ -49,7 +51,7 @@ def _project_and_add(projection: Any, update: Tensor, x: Tensor, dropout: float)
 
 
 def _feed_forward(layer: Any, x: Tensor, dropout: float) -> Tensor:
-    if x.device.type == "cpu" and x.shape[:-1].numel() > 2 * ROWS_IN_CACHE:
+    if serves(x) and x.shape[:-1].numel() > 2 * ROWS_IN_CACHE:
         # The hidden layer is a pass's largest tensor by far. In parts, it and its gradient stay in cache.
         parts = x.flatten(0, 1).split(ROWS_IN_CACHE)
         return torch.cat([_feed_forward(layer, rows, dropout) for rows in parts]).view_as(x)
@@ -78,7 +80,7 @@ def decoder_layer(
     backend: Backend,
     real_queries: Tensor | None = None,  # (images, queries): false for queries that only pad the batch
 ) -> Tensor:
-    attention, placed = layer.self_attn, x + positions
+    attention, placed = layer.self_attn, (x + positions).to(working_type(x))
     query, key, value = (
         dense(projection, source).unflatten(-1, (-1, attention.head_dim)).transpose(1, 2)
         for projection, source in ((attention.q_proj, placed), (attention.k_proj, placed), (attention.v_proj, x))

@@ -7,7 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hf_daod.models.products import convolve, dense, finish
+from hf_daod.models.cpu_operators import finish
+from hf_daod.models.prepared import shared_unless_trained
+from hf_daod.models.products import convolve, dense
 
 _FROZEN_EPSILON = 1e-5  # fixed in transformers' frozen norms
 _LEAST_VARIANCE = 0.0025  # of the old one: a channel that is silent on a few images must not explode on others
@@ -42,22 +44,28 @@ def can_fold(norm: Any) -> bool:
     return not (norm._forward_pre_hooks or (norm.training and not _is_frozen(norm)))
 
 
+def folding_sources(conv: Any, norm: Any) -> tuple[Tensor | None, ...]:
+    return norm.running_var, norm.running_mean, norm.weight, norm.bias, conv.bias
+
+
 def scale_and_shift(conv: Any, norm: Any) -> tuple[Tensor, Tensor]:
-    """(channels,) each: what the norm and the convolution's bias together do to the bare convolution."""
-    scale = norm.weight * (norm.running_var + getattr(norm, "eps", _FROZEN_EPSILON)).rsqrt()
-    return scale, norm.bias - (norm.running_mean if conv.bias is None else norm.running_mean - conv.bias) * scale
+    """What the norm and the convolution's bias together do: a factor for the weight, and a bias in its place."""
+
+    def compute() -> tuple[Tensor, Tensor]:
+        scale = norm.weight * (norm.running_var + getattr(norm, "eps", _FROZEN_EPSILON)).rsqrt()
+        mean = norm.running_mean if conv.bias is None else norm.running_mean - conv.bias
+        return scale[:, None, None, None], norm.bias - mean * scale
+
+    return shared_unless_trained("folded", compute, *folding_sources(conv, norm))
 
 
 def convolve_and_norm(x: Tensor, conv: Any, norm: Any, residual: Tensor | None = None, relu: bool = False) -> Tensor:
     if not can_fold(norm):
         return finish(norm(dense(conv, x)), residual, relu)
     scale, shift = scale_and_shift(conv, norm)
-    output_pixels = x.numel() // (x.shape[1] * conv.stride[0] * conv.stride[1])
-    if conv.weight[0].numel() < output_pixels * 2:
-        return convolve(x, conv, conv.weight * scale[:, None, None, None], shift, residual, relu)
-    # On a small map the output is smaller than the weights, and cheaper to scale.
-    y = convolve(x, conv, conv.weight, None)
-    return finish(torch.addcmul(shift.to(y.dtype)[:, None, None], y, scale.to(y.dtype)[:, None, None]), residual, relu)
+    if scale.requires_grad:
+        return convolve(x, conv, conv.weight * scale, shift, residual, relu)
+    return convolve(x, conv, conv.weight, shift, residual, relu, scale)
 
 
 @torch.no_grad()

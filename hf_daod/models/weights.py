@@ -27,13 +27,16 @@ def _pairs(target: nn.Module, source: nn.Module, names: Sequence[str]) -> tuple[
 
 
 @torch.no_grad()
-def copy_weights(target: nn.Module, source: nn.Module, names: Sequence[str]) -> None:
-    copies, originals = _pairs(target, source, names)
-    if names and _has_list_operators():
+def copy_tensors(copies: list[Tensor], originals: list[Tensor]) -> None:
+    if copies and _has_list_operators():
         torch._foreach_copy_(copies, originals)
     else:
         for copy, original in zip(copies, originals, strict=True):
             copy.copy_(original)
+
+
+def copy_weights(target: nn.Module, source: nn.Module, names: Sequence[str]) -> None:
+    copy_tensors(*_pairs(target, source, names))
 
 
 @torch.no_grad()

@@ -13,6 +13,7 @@ from hf_daod import distributed
 from hf_daod.core.errors import UserError
 from hf_daod.core.structures import Batch
 from hf_daod.method import Method, Step
+from hf_daod.models.prepared import weights_changed
 from hf_daod.training.optimization import Optimizer, OptimizerConfig
 
 
@@ -55,6 +56,8 @@ class Learner:
     def inference(self) -> Iterator[None]:
         """The setting of all that a method does outside `forward`."""
         self.method.student.train(False)
+        if not type(self.method).__module__.startswith("hf_daod."):
+            weights_changed()  # a user's method may have written through `.data`
         with torch.no_grad(), self._autocast():
             yield
 
@@ -83,9 +86,11 @@ class Learner:
         student = self.method.student
         statistics = {buffer: buffer.clone() for buffer in student.buffers()} if student.from_scratch else {}
         names = self._backward(lessons, step)
+        # It is the same on all processes, and travels with the losses to save a wait for the device.
+        step.count("gradient_norm", self.optimizer.clip() / distributed.world_size())
         step.reduce()
         step.logs |= {name: step[name] for name in names}
-        loss, norm = sum(step[name] for name in names), self.optimizer.clip()
+        loss, norm = sum(step[name] for name in names), step["gradient_norm"]
         step.logs |= {"loss/total": loss, "gradient_norm": norm, "learning_rate": rate}
         if not (math.isfinite(loss) and math.isfinite(norm)):
             for buffer, before in statistics.items():

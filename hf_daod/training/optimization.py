@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import increment_version
 
 from hf_daod.core.errors import require
 
@@ -70,14 +71,15 @@ class Optimizer:
         ]
         self.adamw = torch.optim.AdamW(groups, weight_decay=config.weight_decay, fused=True)
 
-    def clip(self) -> float:
+    def clip(self) -> Tensor:
         """Clip the gradients, and give their norm before."""
-        return nn.utils.clip_grad_norm_(self.parameters.values(), self.config.clip_norm, foreach=True).item()
+        return nn.utils.clip_grad_norm_(self.parameters.values(), self.config.clip_norm, foreach=True)
 
     def step(self, rate: float) -> None:
         for group in self.adamw.param_groups:
             group["lr"] = rate * group["factor"]
         self.adamw.step()
+        increment_version(list(self.parameters.values()))  # the fused kernel doesn't, and `models.prepared` reads it
 
     def clear(self) -> None:
         self.adamw.zero_grad()

@@ -1,14 +1,19 @@
 """Our products against torch's own, in float64."""
 
+import copy
 import platform
+import weakref
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 
-from hf_daod.models import products
+from hf_daod.models import cpu_operators
+from hf_daod.models.norms import convolve_and_norm
+from hf_daod.models.prepared import weights_changed
 from hf_daod.models.products import dense
+from hf_daod.training.optimization import Optimizer, OptimizerConfig
 
 
 def check(layer, x, with_residual, relu):
@@ -31,7 +36,9 @@ def check(layer, x, with_residual, relu):
 
 @pytest.mark.parametrize(("with_residual", "relu"), [(False, False), (False, True), (True, False), (True, True)])
 @pytest.mark.parametrize(("rows", "inputs", "outputs"), [(3, 5, 7), (2500, 48, 96), (2500, 96, 40)])
-def test_linear(rows, inputs, outputs, with_residual, relu):
+@pytest.mark.parametrize("blas_keeps_up", [False, True])
+def test_linear(rows, inputs, outputs, with_residual, relu, blas_keeps_up, monkeypatch):
+    monkeypatch.setattr(cpu_operators, "_blas_keeps_up", lambda: blas_keeps_up)
     check(nn.Linear(inputs, outputs), torch.randn(rows, 2, inputs).transpose(0, 1), with_residual, relu)
 
 
@@ -53,22 +60,84 @@ def test_convolution(options, size, with_residual):
     check(nn.Conv2d(32, 48, **options), torch.randn(size[0], 32, *size[1:]), with_residual, relu=True)
 
 
+@pytest.mark.parametrize("seed", range(8))
+def test_winograd_on_random_shapes_and_threads(seed):
+    torch.manual_seed(seed)
+    images, height, threads = (torch.randint(1, most, ()).item() for most in (4, 24, 4))
+    inputs, outputs = (16 * torch.randint(4, 8, (2,))).tolist()
+    layer, x = nn.Conv2d(inputs, outputs, 3, padding=1), torch.randn(images, inputs, height, 257 // height + seed)
+    before = torch.get_num_threads()
+    torch.set_num_threads(threads)
+    try:
+        assert cpu_operators.Winograd.suits(x, layer)
+        check(layer, x, with_residual=bool(seed % 2), relu=seed > 1)
+    finally:
+        torch.set_num_threads(before)
+
+
+def test_winograd_passes_on_what_is_not_a_number():
+    x = torch.randn(1, 64, 16, 16)
+    x[0, 3, 5, 5] = torch.nan
+    assert dense(nn.Conv2d(64, 64, 3, padding=1), x, relu=True)[0, :, 5, 5].isnan().all()
+
+
+def fused_step(conv, norm):
+    optimizer = Optimizer(conv, OptimizerConfig())
+    conv.weight.grad = torch.ones_like(conv.weight)
+    optimizer.step(0.1)
+
+
+CHANGES = {
+    "in place": lambda conv, norm: conv.weight.mul_(2),
+    "a list operator": lambda conv, norm: torch._foreach_mul_([conv.weight], 2),
+    "the optimiser": fused_step,
+    "statistics": lambda conv, norm: norm.running_var.mul_(4),
+    "through data": lambda conv, norm: (conv.weight.data.mul_(2), weights_changed()),
+    "new data": lambda conv, norm: setattr(conv.weight, "data", conv.weight.data * 2),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.parametrize("bf16", [False, True])
+@torch.no_grad()
+def test_prepared_weights_follow_every_change(change, bf16):
+    torch.manual_seed(0)
+    conv, norm, x = nn.Conv2d(8, 8, 3, padding=1), nn.BatchNorm2d(8).eval(), torch.randn(1, 8, 5, 5)
+
+    def outputs(conv, norm):
+        with torch.autocast("cpu", torch.bfloat16, bf16):
+            return torch.cat([convolve_and_norm(x, conv, norm), dense(conv, x)])
+
+    before = outputs(conv, norm)
+    CHANGES[change](conv, norm)
+    after = outputs(conv, norm)
+    assert torch.equal(after, outputs(*copy.deepcopy((conv, norm)))) and not torch.equal(after, before)
+
+
+def test_prepared_weights_keep_no_layer_alive():
+    layer = nn.Conv2d(8, 8, 3)
+    dense(layer, torch.randn(1, 8, 5, 5)).sum().backward()
+    weight = weakref.ref(layer.weight)
+    del layer
+    assert weight() is None
+
+
 @pytest.fixture
 def checked_afresh():
     if platform.machine() not in ("x86_64", "AMD64"):
         pytest.skip("oneDNN's operators are used on x86 only")
-    products._has_fused_operators.cache_clear()
+    cpu_operators._has_fused_operators.cache_clear()
     yield
-    products._has_fused_operators.cache_clear()
+    cpu_operators._has_fused_operators.cache_clear()
 
 
 def test_this_torch_has_the_fused_operators_and_checking_draws_no_random_numbers(checked_afresh):
     state = torch.get_rng_state()
-    assert products._has_fused_operators()
+    assert cpu_operators._has_fused_operators()
     assert torch.equal(torch.get_rng_state(), state)
 
 
-@pytest.mark.parametrize("operator", ["_linear_pointwise", "_convolution_pointwise"])
+@pytest.mark.parametrize("operator", ["_linear_pointwise", "_convolution_pointwise", "_reorder_convolution_weight"])
 @pytest.mark.parametrize("error", [AttributeError("it is gone"), RuntimeError("it takes other arguments")], ids=str)
 def test_public_operators_stand_in_for_a_private_one(checked_afresh, monkeypatch, caplog, operator, error):
     def broken(*arguments):

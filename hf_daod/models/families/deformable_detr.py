@@ -1,7 +1,8 @@
 """Deformable DETR, the papers' detector, through our own forward pass."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Self
 
 import torch
@@ -14,7 +15,7 @@ from hf_daod.models.class_heads import replace_rows
 from hf_daod.models.detector import Detector, FeatureMap, Output, Part, Stem
 from hf_daod.models.geometry import Geometry, geometry_of, positions_of
 from hf_daod.models.layers import Memory, decoder_layer, encoder_layer
-from hf_daod.models.products import dense
+from hf_daod.models.products import dense, working_type
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,13 @@ def full_precision(layer: Any, x: Tensor) -> Tensor:
     """A linear layer outside autocast: bf16 would move boxes and reference points by several pixels."""
     with torch.autocast(x.device.type, enabled=False):
         return dense(layer, x.float())
+
+
+def _by_layer(apply: Callable[[Any, Tensor], Tensor], heads: Any, states: Tensor) -> Tensor:
+    """Each layer's head on its states, in one go if they share their weights."""
+    if len({tuple(map(id, head.parameters())) for head in heads}) == 1:
+        return apply(heads[0], states)
+    return torch.stack(list(map(apply, heads, states)))
 
 
 class DeformableDetr(Detector):
@@ -159,22 +167,33 @@ class DeformableDetr(Detector):
             embeddings = model.query_position_embeddings.weight[None]
             references = full_precision(model.reference_points, embeddings[..., : self.width]).sigmoid()
         positions, x = embeddings.expand(len(memory.tokens), -1, -1).chunk(2, -1)
-        run, states, boxes = self.layer_runner(decoder_layer), [], []
+        memory, encoded = (
+            replace(memory, tokens=memory.tokens.to(working_type(x))),
+            memory.tokens,
+        )  # once for all layers
+        run, states, refined = self.layer_runner(decoder_layer), [], []
+        ratios = features.geometry.ratios.repeat(1, 1, references.shape[-1] // 2)[:, None]
+        on_levels = references[:, :, None] * ratios
         for index, layer in enumerate(model.decoder.layers):
-            ratios = features.geometry.ratios.repeat(1, 1, references.shape[-1] // 2)
-            on_levels = references[:, :, None] * ratios[:, None]
             x = run(layer, x, positions, on_levels, memory, self.active_dropout, self.execution.attention)
             states.append(x)
-            boxes.append(_box_head(stock.bbox_embed[index], x, inverse_sigmoid(references)).sigmoid())
             if stock.config.with_box_refine:
-                references = boxes[-1].detach()
-        logits = [full_precision(head, state) for head, state in zip(stock.class_embed, states, strict=False)]
+                refined.append(_box_head(stock.bbox_embed[index], x, inverse_sigmoid(references)).sigmoid())
+                references = refined[-1].detach()
+                on_levels = references[:, :, None] * features.geometry.ratios.repeat(1, 1, 2)[:, None]
+        stacked = torch.stack(states)
+        logits = _by_layer(full_precision, stock.class_embed, stacked)
+        if refined:
+            boxes = torch.stack(refined)
+        else:
+            boxes = _by_layer(partial(_box_head, references=inverse_sigmoid(references)), stock.bbox_embed, stacked)
+            boxes = boxes.sigmoid()
         geometry = features.geometry
         masks = [None if geometry.valid is None else mask for mask in geometry.masks]
         return DeformableOutput(
-            Predictions(torch.stack(logits), torch.stack(boxes), proposals),
+            Predictions(logits, boxes, proposals),
             FeatureMap(features.last_map, masks[features.last_level]),
-            list(map(FeatureMap, geometry.split(memory.tokens), masks)),
+            list(map(FeatureMap, geometry.split(encoded), masks)),
             x,
             features,
         )

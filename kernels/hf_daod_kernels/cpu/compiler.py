@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import zlib
 from pathlib import Path
 from typing import Any
 
@@ -24,9 +25,21 @@ def build_digest() -> str:
     return hashlib.sha256(sources + repr(target).encode()).hexdigest()[:12]
 
 
+def compile_cached(worker: Any, name: str, variant: object) -> Any:
+    """A C function of a job's address."""
+    # Numba names its cache files after the function and watches only this source file. With one name for each
+    # kernel, processes that compile at once cannot mix up their entries, and no edit leaves one stale.
+    worker.__qualname__ = f"{name}_{zlib.crc32(repr(variant).encode()):08x}_{build_digest()}"
+    compile_function = functools.partial(numba.cfunc, "void(int64)", error_model="numpy")
+    try:
+        return compile_function(cache=True)(worker)
+    except (OSError, RuntimeError):  # nowhere to write a cache
+        return compile_function(cache=False)(worker)
+
+
 @functools.cache
 def compile_worker(variant: Variant, backward: bool) -> Any:
-    """A C function of a job's address. Each thread calls it, and takes tasks until none is left."""
+    """Each thread calls it, and takes tasks until none is left."""
     channels, levels, points, real = variant
     samples = levels * points
 
@@ -45,12 +58,4 @@ def compile_worker(variant: Variant, backward: bool) -> Any:
             else:
                 forward_task(job, lanes, thread, plane // job.heads, plane % job.heads, part)
 
-    # Numba names its cache files after the function and watches only this source file. With one name for each
-    # kernel, processes that compile at once cannot mix up their entries, and no edit leaves one stale.
-    direction = "backward" if backward else "forward"
-    worker.__qualname__ = f"{direction}_{real}_{channels}_{levels}_{points}_{build_digest()}"
-    compile_function = functools.partial(numba.cfunc, "void(int64)", error_model="numpy")
-    try:
-        return compile_function(cache=True)(worker)
-    except (OSError, RuntimeError):  # nowhere to write a cache
-        return compile_function(cache=False)(worker)
+    return compile_cached(worker, "backward" if backward else "forward", variant)
