@@ -17,20 +17,12 @@ from PIL import Image, ImageFilter
 from torchvision.transforms import v2
 
 from benchmarks.machine import describe
-from benchmarks.step import SETTINGS, random_model
 from hf_daod.batches.loader import Draw, Loader
 from hf_daod.batches.views import View
 from hf_daod.data.opening import open_dataset
-from hf_daod.method import Step
-from hf_daod.methods.dru import Dru, DruConfig
-from hf_daod.methods.mean_teacher import TeacherConfig
 from hf_daod.models import runtime
-from hf_daod.models.families.catalog import as_detector
 from hf_daod.models.preprocessing import Preprocessing
 from hf_daod.recipe.demo.scenes import make_scene
-from hf_daod.recipe.processes import new_accelerator
-from hf_daod.training.learner import Learner
-from hf_daod.training.optimization import OptimizerConfig
 
 KINDS = {"png": (2048, 1024), "jpg": (1280, 720)}
 
@@ -74,23 +66,6 @@ def rate(views: Iterator[object], count: int) -> float:
     return count / (time.perf_counter() - start)
 
 
-def gpu_busy_share(folder: Path, steps: int = 20) -> float:
-    method = Dru(as_detector(random_model(SETTINGS["paper"])), TeacherConfig(alpha=0.999), DruConfig(mask_block=64))
-    learner, draws = Learner(new_accelerator(), method, OptimizerConfig(), bf16=True), our_views(folder, 8, "cuda", 8)
-
-    def train(count: int) -> float:
-        start = time.perf_counter()
-        for index in range(count):
-            learner.learn(next(draws).batches, Step(index, 8), 2e-4)
-        torch.cuda.synchronize()
-        return time.perf_counter() - start
-
-    train(5)
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        seconds = train(steps)
-    return sum(event.self_device_time_total for event in profile.key_averages()) / 1e6 / seconds
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
@@ -106,8 +81,6 @@ def main() -> None:
             plain, ours = rate(plain_views(paths), options.images), rate(our_views(Path(folder)), options.images)
             title = f"{width} x {height} {suffix}, {paths[0].stat().st_size / 1e6:.2f} MB"
             print(f"{title:<28}{plain:>8.1f}{ours:>8.1f}{ours / plain:>7.1f}x")
-            if options.device == "cuda":
-                print(f"  GPU busy in DRU at batch 8: {gpu_busy_share(Path(folder)):.0%} of the time")
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ import numpy as np
 
 from benchmarks.loading import write_frames
 from benchmarks.machine import describe
-from benchmarks.step import SETTINGS, random_model
+from benchmarks.steps import SETTINGS, random_model
 from hf_daod.models.preprocessing import Preprocessing
 from hf_daod.models.runtime import default_device
 from hf_daod.models.storage import save_model

@@ -1,6 +1,7 @@
 """Time our training steps beside the papers' loops and the floor: python -m benchmarks.step [--device cuda]
 
-Each measurement has a process of its own, for its peak memory. Weights and images are random, and nothing is fetched.
+Each contestant has a process of its own, for its peak memory. They take turns step by step, so that a machine whose
+speed drifts treats them alike.
 """
 
 import argparse
@@ -8,165 +9,60 @@ import math
 import multiprocessing
 import resource
 import time
-from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass, replace
+from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from benchmarks.attention import available_kernels, best_times, install_kernel
-from benchmarks.baseline import PlainDru, PlainMrt, stock_pass
+from benchmarks.attention import available_kernels, best_times
 from benchmarks.machine import describe
-from hf_daod.core.structures import Batch, Images, Size, SourceBatch, TargetBatch, Targets
-from hf_daod.method import Step
-from hf_daod.methods.dru import Dru, DruConfig
-from hf_daod.methods.mean_teacher import RetrainingConfig, TeacherConfig
-from hf_daod.methods.mrt.discriminators import DiscriminatorConfig, Discriminators
-from hf_daod.methods.mrt.mae_decoder import MaeDecoder
-from hf_daod.methods.mrt.stages import MaeConfig, Mrt
-from hf_daod.methods.mrt.thresholds import ThresholdConfig
-from hf_daod.models import runtime
-from hf_daod.models.creation import DetectorConfig, new_model
-from hf_daod.models.detector import Execution
-from hf_daod.models.families.catalog import as_detector
-from hf_daod.recipe.config import Scale
-from hf_daod.recipe.processes import new_accelerator
-from hf_daod.training.learner import Learner
-from hf_daod.training.optimization import OptimizerConfig
+from benchmarks.steps import SETTINGS, Setting, our_step, plain_step, random_batch
+from hf_daod.core.structures import Size
+
+# The verdicts of a round's steps, in the groups that the spread is taken over. DRU's are windows of 1, 2 and 5 steps.
+TASKS = {"forward": [[False]], "dru": [[True], [False, True], [False] * 5], "mrt": [[False]]}
+_SETTLING = 0.05  # seconds, in which the last contestant's threads stop spinning
+
+_own: dict[str, Any] = {}  # of a contestant's process
 
 
-@dataclass(frozen=True)
-class Setting:
-    backbone: str
-    detector: DetectorConfig
-    image: Size
-    batch_size: int
-    rounds: int  # of each task's steps; the fastest counts
+def _enter(task: str, setting: Setting, kernel: str, device: str, compile: bool) -> None:
+    batch = random_batch(setting, device)
+    ours = kernel == "ours"
+    step = our_step(task, setting, batch, device, compile) if ours else plain_step(task, setting, batch, kernel, device)
+    _own.update(step=step, device=device)
+    step(True)  # warms up, and leaves DRU at the start of a window
 
 
-SETTINGS = {
-    "paper": Setting("resnet50", DetectorConfig(False), (666, 1333), 1, 1),
-    "blood": Setting("resnet18", DetectorConfig(False, 128, 256, 4, 2, 3, 60), (160, 213), 4, 1),
-    "demo": Setting("test_resnet", DetectorConfig(False, 64, 128, 4, 1, 3, 20), (96, 128), 8, 3),
-}
-# Each step's verdict. DRU's make three windows, of 1, 2 and 5 steps.
-TASKS = {"forward": [False], "dru": [True, False, True, False, False, False, False, False], "mrt": [False]}
-OBJECTS = 10  # in a source image, and about as many pseudo-labels in a target image
+def _seconds(verdict: bool) -> float:
+    time.sleep(_SETTLING)
+    start = time.perf_counter()
+    _own["step"](verdict)
+    torch.get_device_module(_own["device"]).synchronize()
+    return time.perf_counter() - start
 
 
-class ScriptedDru(Dru):
-    """Votes as it is told. A fall comes on the window's oldest batch, so an early count gains it nothing."""
-
-    verdict = False
-
-    def _student_improved(self, step: Step) -> bool:
-        befores = [math.inf if self.verdict and age == 0 else -math.inf for age in range(len(self.window))]
-        self.window = [replace(seen, uncertainty=before) for seen, before in zip(self.window, befores, strict=True)]
-        return super()._student_improved(step)
+def _peak_gigabytes() -> float:
+    if _own["device"] == "cpu":
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
+    return torch.cuda.max_memory_allocated() / 1e9
 
 
-def random_model(setting: Setting) -> Any:
-    torch.manual_seed(0)
-    stock = new_model(setting.backbone, setting.detector, [f"class {i}" for i in range(8)]).eval()
-    stock.config.dropout = 0.0
-    with torch.no_grad():
-        # As in a trained model: activations of moderate size, scattered samples, and some confident queries.
-        for name, tensor in stock.state_dict().items():
-            if name.endswith("running_var"):
-                tensor.fill_(2)
-            elif name.endswith("sampling_offsets.weight"):
-                tensor.normal_(std=0.05)
-        best = stock(torch.randn(1, 3, 96, 128)).logits[0].amax(-1)
-        stock.class_embed[0].bias += math.log(0.3 / 0.7) - best.topk(OBJECTS).values[-1]
-    return stock
+def _gigaflop(verdicts: list[bool]) -> float:
+    """Of a step's matrix products and convolutions."""
 
-
-def random_batch(setting: Setting, device: str) -> Batch:
-    count = setting.batch_size
-    views = [Images(torch.randn(count, 3, *setting.image, device=device), (setting.image,) * count) for _ in range(4)]
-    targets = Targets.stack(list(0.2 + 0.3 * torch.rand(count, OBJECTS, 4)), list(torch.randint(8, (count, OBJECTS))))
-    return Batch(SourceBatch(views[0], targets.to(torch.device(device))), TargetBatch(*views[1:], tuple(range(count))))
-
-
-def mae_config(setting: Setting) -> MaeConfig:
-    return MaeConfig(until=1).resolved(Scale(10**6, None, setting.image))
-
-
-def our_step(task: str, setting: Setting, batch: Batch, options: argparse.Namespace) -> Callable[[bool], object]:
-    runtime.prepare(torch.device(options.device))
-    detector, gpu = (
-        as_detector(random_model(setting), execution=Execution(compile=options.compile)),
-        options.device != "cpu",
-    )
-    if task == "forward":
-        detector.to(options.device).eval()
-        return torch.no_grad()(lambda _: detector.predict(batch.source.images))
-    teacher = TeacherConfig(alpha=0.999)
-    if task == "dru":
-        method: Any = ScriptedDru(detector, teacher, DruConfig(mask_block=64))
-    else:
-        heads = (ThresholdConfig(every=10**6), DiscriminatorConfig(), mae_config(setting))
-        method = Mrt(detector, replace(teacher, nms=0.7, class_only=True), RetrainingConfig(), *heads)
-    accelerator = new_accelerator()
-    assert accelerator.device.type == options.device, "set ACCELERATE_USE_CPU=1 to time the CPU beside a GPU"
-    learner = Learner(accelerator, method, OptimizerConfig(), bf16=gpu)
-
-    def step(verdict: bool) -> None:
-        method.verdict = verdict
-        assert learner.learn([batch], Step(0, setting.batch_size), 2e-4), "the step was not finite"
-
-    return step
-
-
-def plain_step(task: str, setting: Setting, batch: Batch, kernel: str, device: str) -> Callable[[bool], object]:
-    stock = install_kernel(random_model(setting), kernel).to(device)
-    if task == "forward":
-        return torch.no_grad()(lambda _: stock_pass(stock, batch.source.images))
-    if task == "dru":
-        loop: Any = PlainDru(stock)
-    else:
-        sizes = as_detector(random_model(setting))
-        mae = install_kernel(MaeDecoder(sizes, mae_config(setting).grid).eval(), kernel)
-        loop = PlainMrt(stock, Discriminators(sizes, DiscriminatorConfig()).to(device), mae.to(device))
-    return lambda verdict: loop.step(batch, verdict)
-
-
-def flop_counter() -> FlopCounterMode:
     def product(x: Size, weight: Size, *_: object, out_shape: Size, **__: object) -> int:
         return 2 * math.prod(out_shape) * math.prod(weight[1:])
 
     onednn = (torch.ops.mkldnn._linear_pointwise, torch.ops.mkldnn._convolution_pointwise)
-    return FlopCounterMode(display=False, custom_mapping=dict.fromkeys(onednn, product))
-
-
-def measure(task: str, setting: Setting, kernel: str, options: argparse.Namespace) -> tuple[float, float, float]:
-    """Seconds a step, peak GB, and for ours the GFLOP of a step's matrix products and convolutions."""
-    device, verdicts, batch = options.device, TASKS[task], random_batch(setting, options.device)
-    step = (
-        our_step(task, setting, batch, options)
-        if kernel == "ours"
-        else plain_step(task, setting, batch, kernel, device)
-    )
-    step(True)  # warms up, and leaves DRU at the start of a window
-    best, synchronize = math.inf, torch.get_device_module(device).synchronize
-    for _ in range(setting.rounds if device == "cpu" else 3):
-        synchronize()
-        start = time.perf_counter()
+    with FlopCounterMode(display=False, custom_mapping=dict.fromkeys(onednn, product)) as counter:
         for verdict in verdicts:
-            step(verdict)
-        synchronize()
-        best = min(best, (time.perf_counter() - start) / len(verdicts))
-    peak = (
-        resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-        if device == "cpu"
-        else torch.cuda.max_memory_allocated()
-    )
-    with flop_counter() as counter:
-        for verdict in verdicts if kernel == "ours" and options.floor else ():
-            step(verdict)
-    return best, peak / 1e9, counter.get_total_flops() / len(verdicts) / 1e9
+            _own["step"](verdict)
+    return counter.get_total_flops() / len(verdicts) / 1e9
 
 
 def convolution_rate(device: str) -> float:
@@ -180,6 +76,33 @@ def convolution_rate(device: str) -> float:
     return 2 * x.numel() * weight[0].numel() / milliseconds / 1e6
 
 
+def compare(task: str, setting: Setting, kernel: str | None, options: argparse.Namespace) -> None:
+    """Ours beside the plain loop on one kernel, or alone."""
+    names, groups = ["ours", *filter(None, [kernel])], TASKS[task] * options.rounds
+    steps = sum(map(len, groups))
+    with ExitStack() as stack:
+        spawn = multiprocessing.get_context("spawn")
+        processes = [stack.enter_context(ProcessPoolExecutor(1, spawn)) for _ in names]
+        for process, name in zip(processes, names, strict=True):
+            process.submit(_enter, task, setting, name, options.device, options.compile).result()
+        times, rates = np.zeros((len(groups), len(names))), []
+        for row, verdicts in zip(times, groups, strict=True):
+            for verdict in verdicts:
+                row += [process.submit(_seconds, verdict).result() for process in processes]
+            rates += [convolution_rate(options.device)] if options.floor else []
+        peaks, seconds = [process.submit(_peak_gigabytes).result() for process in processes], times.sum(0) / steps
+        print(f"  ours: {seconds[0]:.3f} s, peak {peaks[0]:.1f} GB")
+        if kernel:
+            ratios = times[:, 1] / times[:, 0]
+            speed_up = f"{seconds[1] / seconds[0]:.2f}x ({ratios.min():.2f} to {ratios.max():.2f})"
+            print(f"  plain loop, {kernel}: {seconds[1]:.3f} s, peak {peaks[1]:.1f} GB; {speed_up}", flush=True)
+        if options.floor:
+            flop = processes[0].submit(_gigaflop, [each for group in TASKS[task] for each in group]).result()
+            rate = np.median(rates)
+            floor = f"{flop:.0f} GFLOP at {rate:.0f} GFLOP/s, {flop / rate:.3f} s"
+            print(f"  floor: {floor}; ours takes {seconds[0] * rate / flop:.2f}x as long", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
@@ -189,32 +112,22 @@ def main() -> None:
     parser.add_argument("--batch_size", type=int, help="in place of each size's own")
     parser.add_argument("--compile", action="store_true", help="ours with torch.compile")
     parser.add_argument("--no_floor", dest="floor", action="store_false", help="saves a pass that counts products")
+    parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
-    kernels = available_kernels(options.device) if options.kernels is None else ["ours", *options.kernels]
+    kernels = available_kernels(options.device) if options.kernels is None else options.kernels
 
-    rate = convolution_rate(options.device)
-    print(f"{describe(options.device)}\nThe floor is our step's products at a convolution's {rate:.0f} GFLOP/s.")
+    print(describe(options.device))
     if options.kernels is None and "torch-ms-deform-attn" not in kernels:
         print("torch-ms-deform-attn is not installed, so the best baseline is missing. See docs/speed.md.")
     for size in options.sizes:
         setting = replace(SETTINGS[size], batch_size=options.batch_size or SETTINGS[size].batch_size)
         for task in options.tasks:
-            title = f"{task}, {size} size, batch {setting.batch_size}"
-            print(f"\n{title:<40}{'seconds':>9}{'/ ours':>9}{'peak GB':>9}")
-            ours = math.nan
-            for kernel in kernels:
-                with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-                    try:
-                        seconds, peak, flops = process.submit(measure, task, setting, kernel, options).result()
-                    except torch.OutOfMemoryError:
-                        print(f"  {kernel}: out of memory")
-                        continue
-                if kernel == "ours":
-                    ours = seconds
-                if flops:
-                    print(f"  {f'floor: {flops:.0f} GFLOP':<38}{flops / rate:>9.3f}{flops / rate / ours:>8.2f}x")
-                name = kernel if kernel == "ours" else f"plain loop, {kernel}"
-                print(f"  {name:<38}{seconds:>9.3f}{seconds / ours:>8.2f}x{peak:>9.1f}", flush=True)
+            print(f"{task}, {size} size, batch {setting.batch_size}")
+            for kernel in [name for name in kernels if name != "ours"] or [None]:
+                try:
+                    compare(task, setting, kernel, options)
+                except torch.OutOfMemoryError:
+                    print(f"  {kernel or 'ours'}: out of memory")
 
 
 if __name__ == "__main__":
