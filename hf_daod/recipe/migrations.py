@@ -32,8 +32,9 @@ def migrated_record(record: dict[str, Any]) -> dict[str, Any]:
     record = record if record["format_version"] > 1 else _from_format_1(record)
     if "val_share" in record["requested"]:
         return record
-    # This run held nothing out, and left out the videos among its target's images.
-    kept = record.get("kept_defaults", {}) | {"target_options.frame_rate": 0}
+    # This run held nothing out, and left out the videos among its target's images. Its rates were numbers by default.
+    rates = {flag: value for flag, value in by_flag(record["requested"]).items() if flag.endswith(".learning_rate")}
+    kept = record.get("kept_defaults", {}) | rates | {"target_options.frame_rate": 0}
     return record | {"requested": record["requested"] | {"val_share": None}, "kept_defaults": kept}
 
 
