@@ -72,7 +72,7 @@ class Method(nn.Module):
     """
 
     views: dict[str, View]  # the streams that it reads, "source" and "target", and how
-    # For a method with a teacher: what it wants found out about the target. Only such a method takes --pseudo_labels.
+    # For a method with a teacher: what it wants found out about the target. Only such a method takes external labels.
     survey_options: SurveyOptions | None = None
 
     def __init__(self, student: Detector) -> None:

@@ -58,11 +58,18 @@ def read_pixels(record: Record) -> Tensor:
 
 
 def resize(pixels: Tensor, preprocessing: Preprocessing) -> Tensor:
+    """From 0 to 255. RF-DETR's processor, the one without antialiasing, doesn't round, so its result is float32."""
     height, width = preprocessing.resized(_size(pixels))
     if preprocessing.resample in (Resampling.BILINEAR, Resampling.BICUBIC):
+        pixels = pixels if preprocessing.antialias else pixels.float()
         return TF.resize(pixels, [height, width], preprocessing.resample.value, antialias=preprocessing.antialias)
     # torchvision lacks some of the other filters.
     return TF.pil_to_tensor(TF.to_pil_image(pixels).resize((width, height), preprocessing.resample))
+
+
+def resize_to_bytes(pixels: Tensor, preprocessing: Preprocessing) -> Tensor:
+    resized = resize(pixels, preprocessing)
+    return resized.round().clamp(0, 255).byte() if resized.is_floating_point() else resized
 
 
 def _crop(
@@ -71,7 +78,7 @@ def _crop(
     """`corners` are relative to the image before, and to the crop after."""
     side = max(1, round(rng.choice(_PAPER_SIDES_BEFORE_CROP) * scale))
     # The limit on the long side only stops slivers from exploding.
-    pixels = resize(pixels, replace(preprocessing, size=size_rule(side, 20 * side)))
+    pixels = resize_to_bytes(pixels, replace(preprocessing, size=size_rule(side, 20 * side)))
     low, high = (max(1, round(limit * scale)) for limit in _PAPER_CROP)
     full = np.array(_size(pixels))
     height, width = rng.integers(np.minimum(low, full), np.minimum(high, full), endpoint=True)
@@ -100,7 +107,7 @@ def make_sample(record: Record, view: View, preprocessing: Preprocessing, seed: 
         if not (preprocessing.fixed_size or preprocessing.pad_size):
             side = max(1, round(rng.choice(_PAPER_SIDES) * scale))
             preprocessing = replace(preprocessing, size=size_rule(side, max(side, preprocessing.long_side)))
-    pixels = resize(pixels, preprocessing)
+    pixels = resize_to_bytes(pixels, preprocessing)
     objects = Detections(corners.numpy(), objects.labels, objects.scores.astype(np.float32))
     objects = objects.only(box_areas(objects.boxes) > 0)
     if mirrored := rng.random() < 0.5 and view.mirror:

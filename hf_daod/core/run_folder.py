@@ -20,6 +20,7 @@ class RunFolder:
         self.ledger = path / ".written"
         self.logs = path / "logs"
         self.stages = path / "stages"
+        self.labels = self.stages / "labeller.jsonl"
 
     def survey(self, stage: str) -> Path:
         return self.stages / f"{stage}-survey.safetensors"

@@ -113,7 +113,7 @@ class TargetBatch:
     masked: Images | None = None
     seeds: tuple[int, ...] = ()  # one an image, for a method's own random choices
     # These are on the host, one an image.
-    external: tuple[Detections, ...] = ()  # from --pseudo_labels, with relative corners
+    external: tuple[Detections, ...] = ()  # from --pseudo_labels or --labeller, with relative corners
     pixels: tuple[Tensor, ...] = ()  # the weak view's, as (3, height, width) uint8
     mirrored: tuple[bool, ...] = ()
 

@@ -60,7 +60,9 @@ def mapped_names(dataset: Dataset, class_map: ClassMap = NO_MAP) -> tuple[str, .
     return names
 
 
-def label_table(data: str, classes: Sequence[str], names: Sequence[str], class_map: ClassMap) -> np.ndarray:
+def label_table(
+    data: str, classes: Sequence[str], names: Sequence[str], class_map: ClassMap, warn: bool = True
+) -> np.ndarray:
     """`new_labels` for the mapped classes of `data`, which must share one with `names`."""
     mapped = renamed(classes, class_map)
     labels = new_labels(mapped, names)
@@ -70,7 +72,7 @@ def label_table(data: str, classes: Sequence[str], names: Sequence[str], class_m
             f"The detector has: {', '.join(names)}. Rename the data's classes with --class_map."
         )
     unmatched = [name for name, label in zip(mapped, labels[:-1], strict=True) if name and label == NO_CLASS]
-    if unmatched:
+    if unmatched and warn:
         logger.warning(
             "%s: leaving out the classes that the detector lacks: %s. --class_map can rename them.",
             data,

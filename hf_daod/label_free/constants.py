@@ -37,6 +37,7 @@ DOUBTFUL_SHARE = 0.3  # of a threshold. Above it a box is neither an object nor 
 
 # The ensemble's vote on a pseudo-label, against the teacher's 1. At equal votes the teacher confirms its own errors.
 ENSEMBLE_VOTES = 2
+LABELLER_VOTES = 3  # against the source detector's 1: the user says that it is stronger, but it has its own errors
 MOST_LABELLED_AHEAD = 2048  # a target this small is labelled in batches, which is faster than as training meets it
 MOST_CACHED_IMAGES = 200_000  # whose ensemble labels a process keeps, at about 2 kB each
 

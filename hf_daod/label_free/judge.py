@@ -47,7 +47,7 @@ def _size_ratio(images: Sequence[Detections], others: Sequence[Detections]) -> f
 class Judge:
     def __init__(self, survey: Survey, source: Detector) -> None:
         """`source` is as the user gave it. Drift is measured after AdaBN, before which it may find nothing."""
-        self._survey, self._classes = survey, source.classes
+        self._survey, self._classes, self.has_external = survey, source.classes, survey.has_external
         thresholds = class_thresholds(survey.reference, len(self._classes))
         self._truths = [as_truth(found, thresholds) for found in survey.reference]
         self._objects = [found.above(thresholds) for found in survey.reference]
@@ -101,7 +101,9 @@ class Judge:
     def examine(self, detector: Detector) -> Verdict:
         found = self._survey.calibration.detect(detector)
         threshold = self._threshold(found)
-        has, had = self._counts([each.above(self._confident) for each in found]), self._counts(self._plain)
+        # A student that unlearns its own boxes for another model's is unsure for a while, and may well be right.
+        least = min(threshold, self._confident) if self.has_external else self._confident
+        has, had = self._counts([each.above(least) for each in found]), self._counts(self._plain)
         sizes = [_size_ratio([each.above(threshold) for each in found], own) for own in (self._plain, self._objects)]
         drift = self._drift(sizes, has, had)
         if not drift and self._f1(found, threshold) < self._source_f1 - constants.F1_TOLERANCE:

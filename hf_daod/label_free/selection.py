@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 from scipy.stats import binomtest
 from torch import Tensor
 
@@ -26,6 +27,7 @@ class SelectorState:
     ahead: int = 0  # and its lead, as in `Verdict`
     groups: int = 0
     top_agreement: float = 0
+    last_agreement: float = 0
     misses: int = 0
     objection: str = ""  # to the latest teacher, if it was not chosen
     steps: int = 0  # the stage's length at the latest check
@@ -73,7 +75,10 @@ class Selector:
             state.objection = self._objection(verdict)
             rising = not verdict.drift and verdict.agreement > state.top_agreement
             state.top_agreement = verdict.agreement if rising else state.top_agreement
-            state.misses = 0 if rising or not state.objection or step == 0 else state.misses + 1
+            # External labels don't drift with the student, so one that nears them is catching up.
+            catching_up = self._judge.has_external and verdict.agreement > state.last_agreement
+            state.last_agreement = float(np.nan_to_num(verdict.agreement))
+            state.misses = 0 if rising or catching_up or not state.objection or step == 0 else state.misses + 1
             if not state.objection:
                 state.chosen_step, state.threshold = step, verdict.threshold
                 state.ahead, state.groups = verdict.ahead, verdict.groups

@@ -61,6 +61,7 @@ class Survey:
     # On the calibration set: the judge's boxes, with any external labels, and that detector's plain ones.
     reference: list[Detections]
     plain: list[Detections]
+    has_external: bool = False  # labels, from --pseudo_labels or --labeller
 
     @property
     def has_source_head(self) -> bool:
@@ -86,6 +87,7 @@ class Survey:
         parts |= {f"head{index}": head.state_dict() for index, head in enumerate(ensemble.heads)}
         tensors = {f"{name}/{key}": t.contiguous() for name, own in parts.items() for key, t in own.items()}
         facts = {"chosen": self.chosen, "thresholds": self.thresholds.tolist(), "grid": ensemble.grid}
+        facts |= {"has_external": self.has_external, "labeller_knows": ensemble.labeller_knows}
         with atomic(path) as draft:
             save_file(tensors, draft, {"facts": json.dumps(facts)})
 
@@ -117,5 +119,7 @@ class Survey:
         plain = [Detections.from_rows(rows.numpy()) for rows in in_order("plain")]
         views = options.views(mirror)
         ensemble = Ensemble(source, preprocessing, views, options.second_opinion, heads, tuple(facts["grid"]), known)
+        ensemble.labeller_knows = facts.get("labeller_knows", ())
         calibration = CalibrationSet(in_order("pixels"), preprocessing)
-        return cls(facts["chosen"], np.array(facts["thresholds"], np.float32), ensemble, calibration, reference, plain)
+        thresholds, has_external = np.array(facts["thresholds"], np.float32), facts.get("has_external", False)
+        return cls(facts["chosen"], thresholds, ensemble, calibration, reference, plain, has_external)

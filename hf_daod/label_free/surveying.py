@@ -2,7 +2,7 @@
 
 import itertools
 import logging
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import torch
@@ -66,8 +66,12 @@ def take_survey(
     training_images: int,
     seed: int,
     mirror: bool = True,
+    labeller_knows: Sequence[bool] = (),
 ) -> Survey:
-    """`datasets` has the target, and may have the source. It looks at no more images than training will."""
+    """`datasets` has the target, and may have the source. It looks at no more images than training will.
+
+    `labeller_knows` is for a target whose external labels are a labeller's, and says which classes it has.
+    """
     torch.manual_seed(seed)
     share = max(4, training_images // constants.TRAINING_IMAGES_PER_CALIBRATION_IMAGE)
     count = min(constants.MOST_CALIBRATION_IMAGES, share)
@@ -89,8 +93,11 @@ def take_survey(
     calibrates = options.calibrate and source.has_norms
     norms, detector = choose_norms(source, calibration, mirror) if calibrates else ("source", source)
     ensemble = Ensemble(detector, preprocessing, options.views(mirror), options.second_opinion, grid=grid)
+    if options.tta or backbone is not None:  # the papers' teacher has no ensemble, and takes its boxes as they are
+        ensemble.labeller_knows = labeller_knows
     judging_views = allowed_views(constants.JUDGING_VIEWS, mirror)
     reference = replace(ensemble, views=judging_views).detect_augmented(calibration.pixels)
+    reference = ensemble.with_labeller(reference, [sample.objects for sample in first])
 
     keys, found, tokens = list[str](), list[Detections](), list[Tensor]()
     if backbone is not None:
@@ -98,7 +105,7 @@ def take_survey(
     for chunk in batched(itertools.islice(itertools.chain(first, samples), most), _IMAGES_AT_A_TIME):
         pixels = [sample.pixels for sample in chunk]
         keys += map(image_key, pixels)
-        found += ensemble.detect_augmented(pixels)
+        found += ensemble.compute(pixels, [sample.objects for sample in chunk])  # it has no heads yet
         tokens += [] if backbone is None else [backbone.tokens(image, grid) for image in pixels]
     if backbone is not None:
         most = min(constants.MOST_SOURCE_IMAGES, most)
@@ -111,11 +118,12 @@ def take_survey(
 
     for chunk in batched(samples if whole and (options.tta or ensemble.heads) else (), _IMAGES_AT_A_TIME):
         pixels = [sample.pixels for sample in chunk]
-        ensemble.known |= zip(map(image_key, pixels), ensemble.compute(pixels), strict=True)
+        answers = ensemble.compute(pixels, [sample.objects for sample in chunk])
+        ensemble.known |= zip(map(image_key, pixels), answers, strict=True)
 
-    # External labels are certain to the judge, whatever their scores.
-    external = [sample.objects.above(options.fixed_threshold) for sample in first]
-    external = [replace(own, scores=own.scores**0) for own in external]
-    reference, plain = list(map(with_external, reference, external)), calibration.detect(detector)
-    chosen = {"norms": norms, "second_opinion": outcome}
-    return Survey(chosen, class_thresholds(found, classes), ensemble, calibration, reference, plain)
+    if not ensemble.labeller_knows:  # external labels are certain to the judge, whatever their scores
+        external = [sample.objects.above(options.fixed_threshold) for sample in first]
+        reference = list(map(with_external, reference, (replace(own, scores=own.scores**0) for own in external)))
+    chosen, plain = {"norms": norms, "second_opinion": outcome}, calibration.detect(detector)
+    has_external = any(len(sample.objects) for sample in first)
+    return Survey(chosen, class_thresholds(found, classes), ensemble, calibration, reference, plain, has_external)

@@ -133,23 +133,32 @@ class MeanTeacher(Method):
         if self.teaching.tta or survey.ensemble.heads:
             self.ensemble = survey.ensemble
 
+    def _fixed_opinions(self, ensemble: Ensemble, batch: TargetBatch) -> list[Detections]:
+        """The ensemble knows each image the right way round."""
+
+        def turned(images: Sequence[Detections]) -> list[Detections]:
+            return [own.mirrored() if mirrored else own for own, mirrored in zip(images, batch.mirrored, strict=True)]
+
+        pixels = [own.flip(2) if mirrored else own for own, mirrored in zip(batch.pixels, batch.mirrored, strict=True)]
+        return turned(ensemble.detect(pixels, turned(batch.external)))
+
+    @property
+    def _has_labeller(self) -> bool:
+        return self.ensemble is not None and bool(self.ensemble.labeller_knows)
+
     def _opinions(self, batch: TargetBatch, stem: Stem | None) -> list[Detections]:
+        fixed = [] if self.ensemble is None else self._fixed_opinions(self.ensemble, batch)
+        if self._has_labeller:  # a teacher that starts far behind would only water it down
+            return fixed
         own = best_classes(self.teacher.predict(stem or batch.weak))
-        if self.ensemble is None:
-            return own
-        views = list(zip(batch.pixels, batch.mirrored, strict=True))
-        fixed = self.ensemble.detect([pixels.flip(2) if mirrored else pixels for pixels, mirrored in views])
-        return [
-            merge([teachers, other.mirrored() if mirrored else other], np.array([1, ENSEMBLE_VOTES]))
-            for teachers, other, mirrored in zip(own, fixed, batch.mirrored, strict=True)
-        ]
+        return [merge(pair, np.array([1, ENSEMBLE_VOTES])) for pair in zip(own, fixed, strict=True)] if fixed else own
 
     def label(self, batch: TargetBatch, step: Step, stem: Stem | None = None) -> tuple[Teaching, Targets]:
         """Also gives the targets on the device, counted as `teacher_boxes`. `stem` is the weak view's, if at hand."""
         config, found = self.teaching, [each.above(self.class_thresholds) for each in self._opinions(batch, stem)]
         if config.nms is not None:
             found = [suppressed(each, config.nms, by_class=False) for each in found]
-        if any(batch.external):
+        if any(batch.external) and not self._has_labeller:
             found = list(map(with_external, found, (each.above(config.fixed_threshold) for each in batch.external)))
         mosaics = map(Mosaic.draw, batch.weak.sizes, found, map(np.random.default_rng, batch.seeds))
         teaching = Teaching(batch, found, list(mosaics) if step.index < (config.mosaic_steps or 0) else [])

@@ -51,7 +51,7 @@ def _input_size(detector: Detector, preprocessing: Preprocessing, asked: Size | 
             f"The processor of this {detector.title} keeps each image's proportions, and the graph takes one size. "
             f"Give the size that your images become, such as --height {height} --width {width} for 1280 x 720."
         )
-    if isinstance(detector, FixedSize) and (usable := detector._canvas(size)) != size:
+    if isinstance(detector, FixedSize) and (usable := detector.canvas_for(size)) != size:
         raise UserError(
             f"This {detector.title} can't take images {size[0]} high and {size[1]} wide. "
             f"The next size that it can take is --height {usable[0]} --width {usable[1]}."

@@ -35,13 +35,15 @@ def _begin(
     # What the options can't tell must fail now, or the corrected command would count as another run.
     datasets |= inputs.with_classes(recipe, datasets, detector.classes)
     teachers = [stage.method(detector, preprocessing).survey_options for stage in record.resolve(recipe).plan()]
-    if recipe.pseudo_labels is not None and not any(teachers):
-        raise UserError(f"{recipe.name} has no teacher to merge --pseudo_labels with. Use dru, mean_teacher or mrt.")
+    for flag in ("pseudo_labels", "labeller"):
+        if getattr(recipe, flag) is not None and not any(teachers):
+            raise UserError(f"{recipe.name} has no teacher to merge --{flag} with. Use dru, mean_teacher or mrt.")
     record.mirror = mirrors_by_names(recipe.mirror, detector.classes)
     if record.mirror and recipe.mirror == "auto" and recipe.model is not None:
         asked = as_detector(copy.deepcopy(detector.stock), execution=Execution(recipe.attention))
         familiar = datasets["source" if "source" in datasets else "target"]
         record.mirror = mirrors_by_answers(asked.to(device).eval(), preprocessing, familiar, recipe.seed)
+    folder.labels.unlink(missing_ok=True)
     for name in steps:
         folder.survey(name).unlink(missing_ok=True)
     export(detector, preprocessing, folder, folder.stage(START))
@@ -60,7 +62,7 @@ def begin_or_continue(
     record, own = RunRecord.read(folder), OwnFiles(folder)
     own.remove_drafts()
     prints = {role: fingerprints.of_dataset(dataset) for role, dataset in datasets.items()}
-    prints |= fingerprints.of_files(recipe.model, recipe.pseudo_labels)
+    prints |= fingerprints.of_files(recipe.model, recipe.pseudo_labels, recipe.labeller)
     prints = {role: each for role, each in prints.items() if role not in unwatched}
     if record and record.has_trained(folder):
         record.continue_as(recipe, steps, folder)

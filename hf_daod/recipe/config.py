@@ -15,7 +15,7 @@ from hf_daod.recipe.start import DetectorOptions
 from hf_daod.training.optimization import OptimizerConfig, Schedule
 from hf_daod.training.trainer import TrainerConfig
 
-LOCATIONS = ("model", "source", "target", "val", "pseudo_labels")  # the options that name inputs
+LOCATIONS = ("model", "source", "target", "val", "pseudo_labels", "labeller")  # the options that name inputs
 
 
 @dataclass(frozen=True)
@@ -111,6 +111,10 @@ class Recipe(ExecutionOptions, TrainerConfig, InputOptions, DetectorOptions):
     def parts(self) -> dict[str, bool]:
         """The published method's parts, and whether these options use each. The card names those that they don't."""
         return {}
+
+    def suited_to(self, family: type[Detector]) -> "Recipe":
+        """Without the parts that this family of detectors can't have."""
+        return self
 
     def plan(self) -> list[Stage]:
         raise NotImplementedError

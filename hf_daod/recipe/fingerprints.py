@@ -11,6 +11,7 @@ import xxhash
 
 from hf_daod.core.files import file_digest
 from hf_daod.core.records import Dataset, Frame, Record
+from hf_daod.data.external_labels import pseudo_label_files
 from hf_daod.data.indexed import listed
 from hf_daod.data.joining import Interleaved
 from hf_daod.models.storage import model_folder
@@ -73,16 +74,18 @@ def of_dataset(dataset: Dataset) -> Fingerprint:
     return Fingerprint({"images": files.hexdigest(), "labels": labels.hexdigest()}, dataset.size or 0, samples)
 
 
-def of_files(model: str | None, pseudo_labels: str | None) -> dict[str, Fingerprint]:
+def of_files(model: str | None, pseudo_labels: str | None, labeller: str | None = None) -> dict[str, Fingerprint]:
     """By flag. A model on the Hub has none."""
     prints = {}
-    if model is not None:
-        files = [path for pattern in _MODEL_FILES for path in Path(model_folder(model)).glob(pattern)]
-        if files:
-            prints["model"] = Fingerprint({path.name: _digest_if_readable(path) for path in files})
+    for role, own in {"model": model, "labeller": labeller}.items():
+        if files := [path for pattern in _MODEL_FILES if own for path in Path(model_folder(own)).glob(pattern)]:
+            prints[role] = Fingerprint({path.name: _digest_if_readable(path) for path in files})
     if pseudo_labels is not None:
         with suppress(OSError):  # its reader says what is wrong with it
-            prints["pseudo_labels"] = Fingerprint({"detections": file_digest(Path(pseudo_labels).expanduser())})
+            files = pseudo_label_files(pseudo_labels)
+            digests = [f"{path.name} {file_digest(path)}" for path in files]
+            whole = xxhash.xxh3_128_hexdigest(ascii(digests).encode())
+            prints["pseudo_labels"] = Fingerprint({"detections": file_digest(files[0]) if len(files) == 1 else whole})
     return prints
 
 

@@ -49,12 +49,14 @@ class InputOptions:
     val_seed: int = 0
     """Chooses that share. It is apart from --seed, so that runs with other seeds are scored on the same images."""
     pseudo_labels: str | None = None
-    """Another model's detections on --target, as a COCO dataset file. They are merged with the teacher's."""
+    """Another model's detections on --target, to merge with the teacher's: a COCO file, or an Ultralytics folder."""
+    labeller: str | None = None
+    """A stronger detector that labels --target once: a folder or a Hub id. A zero-shot one is given the classes."""
     source_options: DataOptions = DataOptions()
     target_options: DataOptions = DataOptions()
     val_options: DataOptions = DataOptions()
     classes: list[str] | None = None
-    """The classes of a detector that trains on --source first. By default the data's."""
+    """Keep only these classes, with their weights. Training on --source may add some, and by default takes its own."""
     class_map: dict[str, str | None] = field(default_factory=dict)
     """Renames, merges or drops (null) the data's classes."""
     score_classes: list[str] | None = None
@@ -68,6 +70,8 @@ class InputOptions:
                 raise UserError(f"--target names {repeat} twice. Give it once.")
             if len(self.target) == 1:  # the same run as with no list
                 object.__setattr__(self, "target", self.target[0])
+        if self.labeller is not None and self.pseudo_labels is not None:
+            raise UserError("Give --labeller or --pseudo_labels, not both.")
         check_share(self.val_share)
         if self.val_share is not None and self.val is None:
             if self.source is None:
@@ -127,7 +131,7 @@ def with_classes(inputs: InputOptions, datasets: dict[str, Dataset], classes: tu
         if role != "target":
             matched[role] = match_classes(dataset, classes, inputs.class_map)
         elif inputs.pseudo_labels is not None:
-            matched[role] = ExternallyLabelled(dataset, inputs.pseudo_labels, classes, inputs.class_map, 0)
+            matched[role] = ExternallyLabelled(dataset, inputs.pseudo_labels, classes, inputs.class_map)
     return matched
 
 

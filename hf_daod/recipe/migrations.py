@@ -35,7 +35,7 @@ def migrated_record(record: dict[str, Any]) -> dict[str, Any]:
     # This run held nothing out, and left out the videos among its target's images. Its rates were numbers by default.
     rates = {flag: value for flag, value in by_flag(record["requested"]).items() if flag.endswith(".learning_rate")}
     kept = record.get("kept_defaults", {}) | rates | {"target_options.frame_rate": 0}
-    return record | {"requested": record["requested"] | {"val_share": None}, "kept_defaults": kept}
+    return record | {"requested": record["requested"] | {"val_share": None, "labeller": None}, "kept_defaults": kept}
 
 
 def _from_format_1(record: dict[str, Any]) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from hf_daod.core.run_folder import START, RunFolder
 from hf_daod.evaluation.tables import score_table
 from hf_daod.inference.shrinking import warn_of_shrinking
 from hf_daod.models import runtime
-from hf_daod.models.storage import load_preprocessing
+from hf_daod.models.storage import family_at, load_preprocessing
 from hf_daod.recipe import inputs
 from hf_daod.recipe.beginning import begin_or_continue
 from hf_daod.recipe.config import Recipe
@@ -38,7 +38,7 @@ logger = logging.getLogger(__name__)
 def _hand_over(stages: Stages, setup: dict[str, Any], leaked: list[str]) -> None:
     first, folder, datasets = stage_before(stages.recipe, stages.record), stages.folder, stages.datasets
     after, preprocessing = stages.load(list(stages.record.steps)[-1])
-    summary = summarise(stages.recipe, stages.record, datasets, setup, after.threshold, leaked)
+    summary = summarise(stages.recipe, stages.record, datasets, setup, after, leaked)
     with OwnFiles(folder).writing() as draft:
         write_card(summary, draft.model)
     with OwnFiles(folder).writing() as draft:
@@ -70,6 +70,11 @@ def run(recipe: Recipe, objects: Mapping[str, Any] = inputs.NO_OBJECTS) -> dict[
     accelerator = checked_accelerator(recipe, recipe.batch_size, folder.path)
     if stored := distributed.on_main(partial(RunRecord.read, folder)):
         recipe = stored.with_kept_defaults(recipe)
+    if recipe.model is not None:
+        begun = stored and stored.has_trained(folder)  # then --model may be gone
+        recipe = recipe.suited_to(
+            distributed.on_main(partial(family_at, folder.stage(START) if begun else recipe.model))
+        )
     if recipe.push_to_hub is not None:
         distributed.on_main(partial(check_access, recipe.push_to_hub, recipe.public))
     with accelerator.local_main_process_first():  # it fills the caches

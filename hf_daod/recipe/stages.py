@@ -1,7 +1,7 @@
 """Runs a recipe's stages from wherever its checkpoints left off."""
 
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -14,17 +14,19 @@ from hf_daod.batches.loader import Loader
 from hf_daod.core.files import remove_drafts
 from hf_daod.core.records import Dataset
 from hf_daod.core.run_folder import LAST, START, RunFolder
+from hf_daod.data.external_labels import WithDetections
 from hf_daod.evaluation.scoring import precision_recall, score
 from hf_daod.evaluation.tables import as_json
 from hf_daod.inference.validation import truths_and_detections
 from hf_daod.label_free.judge import Judge
+from hf_daod.label_free.labeller import labels_of
 from hf_daod.label_free.selection import Selector
 from hf_daod.label_free.survey import Survey, SurveyOptions
 from hf_daod.label_free.surveying import take_survey
 from hf_daod.method import Method
 from hf_daod.models.detector import Detector, Execution
 from hf_daod.models.preprocessing import Preprocessing
-from hf_daod.models.storage import load_detector, save_model
+from hf_daod.models.storage import load_detector, load_for_inference, save_model
 from hf_daod.recipe.config import Recipe, Stage
 from hf_daod.recipe.migrations import migrated_state
 from hf_daod.recipe.ownership import OwnFiles
@@ -50,6 +52,7 @@ class Stages:
     folder: RunFolder
     datasets: Mapping[str, Dataset]  # with the detector's classes
     accelerator: Any
+    labeller_knows: Sequence[bool] = ()  # by class, once it has labelled the target
 
     def result_of(self, stage: str) -> Path:
         return self.folder.model if stage == list(self.record.steps)[-1] else self.folder.stage(stage)
@@ -106,7 +109,8 @@ class Stages:
         def take() -> None:
             remove_drafts(path.parent)  # the file is written only once, so no later write would clear them
             if not path.exists():
-                take_survey(options, self._source(), preprocessing, datasets, images, recipe.seed, mirror).save(path)
+                source, knows = self._source(), self.labeller_knows
+                take_survey(options, source, preprocessing, datasets, images, recipe.seed, mirror, knows).save(path)
 
         distributed.on_main(take)
         return Survey.load(path, options, self._source(), preprocessing, mirror)
@@ -187,8 +191,23 @@ class Stages:
         length = distributed.on_main(lambda: trainer.metrics.length)
         self._conclude(stage.name, journal_length=length, **facts)
 
+    def _take_labels(self, labeller: str) -> None:
+        recipe, record, target = self.recipe, self.record, self.datasets["target"]
+        names = [name for name in record.classes if name != "N/A"]  # the gaps in COCO's numbering
+        load = partial(
+            load_for_inference, labeller, recipe.attention, str(self.accelerator.device), names, "--labeller"
+        )
+        key = {role: record.inputs[role].parts for role in ("target", "labeller") if role in record.inputs}
+        labels = labels_of(load, target, record.classes, recipe.class_map, self.folder.labels, key)
+        self.datasets, self.labeller_knows = (
+            {**self.datasets, "target": WithDetections(target, labels.found)},
+            labels.known,
+        )
+
     @explaining_memory()
     def run(self) -> None:
+        if self.recipe.labeller is not None:
+            self._take_labels(self.recipe.labeller)
         if START not in self.record.results:
             self._conclude(START, journal_length=0, incidents=asdict(Incidents()))
         for name, facts in list(self.record.results.items()):

@@ -10,6 +10,7 @@ from hf_daod.core.records import Dataset
 from hf_daod.core.run_folder import START
 from hf_daod.data.cleaning import FILES_NAMED
 from hf_daod.models.creation import PAPER_BACKBONE
+from hf_daod.models.detector import Detector
 from hf_daod.recipe.config import LOCATIONS, Recipe
 from hf_daod.recipe.record import FREE_OPTIONS, RunRecord, settings_of
 
@@ -23,13 +24,15 @@ def stage_before(recipe: Recipe, record: RunRecord) -> str | None:
     return START if recipe.model is not None else names[0] if len(names) > 1 else None
 
 
-def _base_model(recipe: Recipe) -> dict[str, Any]:
-    if recipe.model is None:
-        return {"name": recipe.backbone or PAPER_BACKBONE, "kind": "backbone"}
-    folder = Path(os.path.abspath(os.path.expanduser(recipe.model)))
-    if folder.exists():
+def _named(model: str) -> dict[str, Any]:
+    folder = Path(os.path.abspath(os.path.expanduser(model)))
+    if folder.exists() or os.path.isabs(model) or model.count("/") != 1:  # it may be gone by now
         return {"name": folder.parent.name if folder.name == "model" else folder.name, "kind": "folder"}
-    return {"name": recipe.model, "kind": "hub"}
+    return {"name": model, "kind": "hub"}
+
+
+def _base_model(recipe: Recipe) -> dict[str, Any]:
+    return _named(recipe.model) if recipe.model else {"name": recipe.backbone or PAPER_BACKBONE, "kind": "backbone"}
 
 
 def _described(dataset: Dataset) -> dict[str, Any]:
@@ -47,7 +50,7 @@ def summarise(
     record: RunRecord,
     datasets: Mapping[str, Dataset],
     setup: dict[str, Any],
-    threshold: float,
+    export: Detector,
     leaked: list[str],
 ) -> dict[str, Any]:
     """`leaked` names the images of --val that --source has too."""
@@ -62,7 +65,9 @@ def summarise(
     if recipe.val_share is None:
         del settings["val_seed"]
     if recipe.pseudo_labels is not None:
-        settings["pseudo_labels"] = os.path.basename(recipe.pseudo_labels)
+        settings["pseudo_labels"] = Path(recipe.pseudo_labels).name
+    if recipe.labeller is not None:
+        settings["labeller"] = _named(recipe.labeller)["name"]
     backbone = settings.get("teacher", {}).get("second_opinion", "")
     if backbone.count("/") > 1 or backbone.startswith((".", "/", "~")) or os.path.exists(backbone):  # no Hub id
         settings["teacher"]["second_opinion"] = Path(backbone).name
@@ -76,7 +81,13 @@ def summarise(
             "citation": recipe.citation,
             "left_out": [part for part, used in recipe.parts().items() if not used],
         },
-        "threshold": threshold,
+        "detector": {
+            "title": export.title,
+            "citation": export.citation,
+            "model_type": export.stock.config.model_type,
+            "architecture": type(export.stock).__name__,
+        },
+        "threshold": export.threshold,
         "steps": sum(stage["steps"] for stage in stages),
         "scores": {"before": record.results[before].get("scores") if before else None, "after": last.get("scores")},
         "stages": stages,

@@ -50,15 +50,15 @@ def _roles_learnt(summary: dict[str, Any]) -> list[str]:
 
 
 def _metadata(summary: dict[str, Any]) -> str:
-    base = summary["base_model"]
+    base, kind = summary["base_model"], summary["detector"]["model_type"]
     trained_on = (summary["data"][role]["name"] for role in _roles_learnt(summary))
     return ModelCardData(
         library_name="transformers",
         pipeline_tag="object-detection",
-        tags=["deformable_detr", "hf_daod", summary["recipe"]] + ["domain-adaptation"] * facts.is_adapted(summary),
+        tags=[kind, "hf_daod", summary["recipe"]] + ["domain-adaptation"] * facts.is_adapted(summary),
         base_model=base["name"] if base["kind"] == "hub" else None,
         datasets=sorted({name for name in trained_on if "/" in name}) or None,  # a folder's name has no slash
-        model_name=f"deformable-detr-{summary['recipe']}",
+        model_name=f"{kind.replace('_', '-')}-{summary['recipe']}",
         eval_results=_results(summary) or None,
     ).to_yaml(line_break="\n")
 

@@ -26,13 +26,13 @@ def leak(summary: Mapping[str, Any]) -> str:
 
 
 def headline(summary: Mapping[str, Any]) -> str:
-    data, method = summary["data"], summary["method"]["title"]
+    data, method, family = summary["data"], summary["method"]["title"], summary["detector"]["title"]
     if "target" not in data:
-        return f"Deformable DETR trained on {data['source']['name']} by {method}"
+        return f"{family} trained on {data['source']['name']} by {method}"
     if is_adapted(summary):
         means = method if learnt_the_target(summary) else "AdaBN alone"
-        return f"Deformable DETR adapted to {data['target']['name']} by {means}"
-    return f"Deformable DETR left unadapted after {method} on {data['target']['name']}"
+        return f"{family} adapted to {data['target']['name']} by {means}"
+    return f"{family} left unadapted after {method} on {data['target']['name']}"
 
 
 def overview(summary: Mapping[str, Any]) -> dict[str, str]:
@@ -61,6 +61,8 @@ def overview(summary: Mapping[str, Any]) -> dict[str, str]:
         name = summary["settings"].get("teacher", {}).get("second_opinion", "")
         used = chosen["second_opinion"] == "used"
         rows["Second opinion in training"] = name if used else f"none: {name} was unavailable"
+    if labeller := summary["settings"].get("labeller"):
+        rows["Target images model-labelled by"] = labeller
     rows["Detection threshold"] = f"{summary['threshold']:g}"
     for title, key in (("Steps skipped as not finite", "skipped_steps"), ("Unreadable images", "unreadable_images")):
         if summary[key]:

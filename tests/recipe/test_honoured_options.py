@@ -83,7 +83,7 @@ def test_targets_add_up_and_flags_replace_those_of_a_file(tmp_path, monkeypatch)
 @pytest.mark.parametrize(
     ("command", "idle"),
     [
-        ("dru --target T --classes [a] --val_options.split x --public", {"classes", "val_options.split", "public"}),
+        ("dru --target T --classes [a] --val_options.split x --public", {"val_options.split", "public"}),
         ("dru --target T --config city2bdd", set()),
         ("dru --target T --dru.mask_ratio 0.1", {"dru.mask_ratio"}),
         ("source_only --source S --classes [a] --select last", {"select"}),
@@ -120,7 +120,8 @@ def test_from_scratch_all_but_live_batch_norm_is_recomputed():
     detector = as_detector(load_model(reference.DETECTOR)[0], 0, True, Execution(activation_checkpointing=True))
     calls = []
     detector.layer_runner(lambda x: calls.append(x) or x.exp())(torch.ones(1, requires_grad=True)).backward()
-    assert len(calls) == 2 and detector.layer_runner(backbone.residual_block) is backbone.residual_block
+    assert len(calls) == 2
+    assert detector.layer_runner(backbone.residual_block, has_norms=True) is backbone.residual_block
 
 
 @pytest.mark.parametrize("resample", [Image.Resampling.BICUBIC, Image.Resampling.NEAREST])

@@ -1,5 +1,6 @@
 """MRT's options and its three stages."""
 
+import logging
 from dataclasses import dataclass, replace
 from itertools import compress
 
@@ -19,6 +20,8 @@ from hf_daod.models.detector import Detector
 from hf_daod.models.preprocessing import Preprocessing
 from hf_daod.recipe.config import Recipe, Stage
 from hf_daod.training.optimization import OptimizerConfig, Schedule
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,6 +58,17 @@ class MrtRecipe(Recipe):
             "dynamic thresholds": self.thresholds.dynamic,
             "selective retraining": self.retraining.enabled,
         }
+
+    def suited_to(self, family: type[Detector]) -> "MrtRecipe":
+        stages = [stage.name for stage in self.plan()]
+        if family.has_masked_encoder or not (self.mae.enabled or "mae" in stages):
+            return self
+        cause = f"{family.title}'s encoder can't leave tokens out"
+        if stages == ["mae"]:
+            raise UserError(f"{cause}, so it has no MAE stage. Take --stages teaching.")
+        logger.info("Leaving out the MAE, since %s.", cause)
+        others = self.stages and "+".join(name for name in stages if name != "mae")
+        return replace(self, stages=others, mae=replace(self.mae, enabled=False, stage=False))
 
     def _teaching(self, detector: Detector, _: Preprocessing) -> Mrt:
         heads = self.thresholds, self.discriminators, self.mae

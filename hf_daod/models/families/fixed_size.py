@@ -31,7 +31,7 @@ class FixedSize(StockPass):
     def _has_room_for_queries(self, height: int, width: int) -> bool:
         return sum((height // stride) * (width // stride) for stride in self._strides) >= self.stock.config.num_queries
 
-    def _canvas(self, least: Size) -> Size:
+    def canvas_for(self, least: Size) -> Size:
         step = self._side_step
         height, width = (-(-max(sides) // step) * step for sides in zip(least, self._least_canvas, strict=True))
         while not self._has_room_for_queries(height, width):
@@ -47,7 +47,7 @@ class FixedSize(StockPass):
         height, width = preprocessing.fixed_size or (1, 1)
         sides = short_side, long_side or round(short_side * max(height, width) / min(height, width))
         size = sides if height <= width else sides[::-1]
-        if (usable := self._canvas(size)) != size:
+        if (usable := self.canvas_for(size)) != size:
             raise UserError(
                 f"This {self.title} can't take images of {size[0]} x {size[1]}. The next size that it can take is "
                 f"--image_size {min(usable)}" + f" --max_image_size {max(usable)}" * (usable[0] != usable[1]) + "."

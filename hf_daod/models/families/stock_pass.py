@@ -47,7 +47,7 @@ class StockPass(Detector):
     def _run(self, pixels: Tensor, mask: Tensor | None, sizes: Sequence[Size]) -> tuple[Predictions, Tensor]:
         """Predictions, and the last layer's queries. `mask` is (images, height, width), and None without padding."""
 
-    def _canvas(self, least: Size) -> Size:
+    def canvas_for(self, least: Size) -> Size:
         """The smallest input that the model takes, from this size up."""
         return least
 
@@ -90,7 +90,7 @@ class StockPass(Detector):
 
     def _padded(self, images: Images | Stem) -> tuple[Tensor, Tensor | None]:
         pixels = images.maps if isinstance(images, Stem) else images.pixels
-        height, width = canvas = self._canvas((pixels.shape[2], pixels.shape[3]))
+        height, width = canvas = self.canvas_for((pixels.shape[2], pixels.shape[3]))
         if canvas != pixels.shape[2:]:
             pixels = F.pad(pixels, (0, width - pixels.shape[3], 0, height - pixels.shape[2]))
         pixels = pixels.contiguous(memory_format=torch.channels_last)

@@ -10,6 +10,8 @@ dru:
   teacher: *teacher
   dru: {masked_view: true, historical_loss: true, dynamic: true}
 mrt:
+  source_schedule: {learning_rate: 0.0002}
+  mae_schedule: {learning_rate: 0.0002}
   teacher: {<<: *teacher, nms: 0.7}
   retraining: {enabled: true}
   thresholds: {dynamic: true}

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hf_daod.batches.views import read_pixels, resize
+from hf_daod.batches.views import read_pixels, resize_to_bytes
 from hf_daod.core.errors import UserError
 from hf_daod.core.records import Dataset, Detections, Record
 from hf_daod.core.structures import Images
@@ -54,7 +54,7 @@ def take_samples(dataset: Dataset, preprocessing: Preprocessing, count: int, dev
     try:
         for record in islice(_candidates(dataset), _MOST_TRIED):
             with suppress(UnreadableImage):
-                samples.append(Sample(record, resize(read_pixels(record), preprocessing)))
+                samples.append(Sample(record, resize_to_bytes(read_pixels(record), preprocessing)))
                 pixels += samples[-1].pixels[0].numel()
             if len(samples) == count or (device.type == "cpu" and pixels >= _CPU_PIXELS):
                 break
