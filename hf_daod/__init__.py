@@ -1,5 +1,6 @@
 """Adapt an object detector to a new domain from unlabelled images."""
 
+import random
 from importlib import import_module
 from typing import Any
 
@@ -11,6 +12,8 @@ _HOMES = {
     "export": "hf_daod.commands.export",
     "inspect": "hf_daod.commands.inspect",
     "predict": "hf_daod.commands.predict",
+    "Prediction": "hf_daod.inference.objects",
+    "Predictor": "hf_daod.inference.loaded_predictor",
     "push": "hf_daod.commands.push",
     "use_fast_attention": "hf_daod_kernels",
     "UserError": "hf_daod.core.errors",
@@ -21,4 +24,9 @@ __all__ = list(_HOMES)
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'hf_daod' has no attribute {name!r}")
-    return getattr(import_module(_HOMES[name]), name)
+    state = random.getstate()  # rich draws a number as it is imported, and the caller may have set a seed
+    try:
+        globals()[name] = getattr(import_module(_HOMES[name]), name)  # so that this runs once
+    finally:
+        random.setstate(state)
+    return globals()[name]

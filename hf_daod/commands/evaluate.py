@@ -7,9 +7,10 @@ from typing import Any, Literal
 
 import rich
 
-from hf_daod.commands.flags import call_with_flags, data_options
+from hf_daod.commands.flags import PathOrObject, call_with_flags, data_options
 from hf_daod.core.errors import UserError
-from hf_daod.data.classes import match_classes
+from hf_daod.data.classes import mapped_names, match_classes
+from hf_daod.data.given_images import are_given_images
 from hf_daod.data.holdout import HeldOut, check_share
 from hf_daod.data.opening import check_images, open_dataset, path_of
 from hf_daod.evaluation.detection_files import read_detections
@@ -18,8 +19,8 @@ from hf_daod.evaluation.tables import as_json, score_table
 
 
 def evaluate(
-    data: str | os.PathLike,
-    model: str | os.PathLike | None = None,
+    data: PathOrObject,
+    model: PathOrObject | None = None,
     detections: str | os.PathLike | None = None,
     class_map: dict[str, str | None] | None = None,
     score_classes: list[str] | None = None,
@@ -34,7 +35,8 @@ def evaluate(
     Args:
         data: A file, a folder or hf://datasets/ORG/NAME, and in Python also a `datasets` object. Where it has splits,
             the validation one is taken.
-        model: A model folder, a run's output folder or a Hub id.
+        model: A model folder, a run's output folder or a Hub id. In Python also a Predictor, or a transformers
+            detector or pipeline. A zero-shot model is prompted with the data's classes, after --class_map.
         detections: In place of a model, a COCO results or dataset file, or Scalabel predictions.
         class_map: Renames, merges or drops (null) the data's classes, to match them with the model's.
         score_classes: The classes to score. By default all that the model and the data share.
@@ -45,6 +47,11 @@ def evaluate(
     """
     if (model is None) == (detections is None):
         raise UserError("Give either --model or --detections.")
+    if are_given_images(data):
+        raise UserError(
+            "Images in memory or in a list have no labels to score against. Put them with their boxes in a "
+            "datasets.Dataset with the columns image and objects (bbox, category), or use hf_daod.predict."
+        )
     check_share(val_share)
     dataset = open_dataset(data, data_options(options), purpose="val" if val_share is None else "train")
     if not dataset.classes:
@@ -60,15 +67,20 @@ def evaluate(
         truths = [record.annotations for record in dataset if record.annotations is not None]
     else:
         # torch takes seconds to import, and a file of detections doesn't need it.
+        from hf_daod.inference.loaded_predictor import Predictor
         from hf_daod.inference.shrinking import warn_of_shrinking
         from hf_daod.inference.validation import truths_and_detections
-        from hf_daod.models.storage import load_for_inference
+        from hf_daod.models.storage import is_zero_shot
 
         check_images(dataset)
-        detector, preprocessing = load_for_inference(str(model), attention, device)
-        dataset = match_classes(dataset, detector.classes, class_map or {})
-        warn_of_shrinking(dataset, preprocessing)
-        truths, found = truths_and_detections(detector, preprocessing, dataset)
+        needs_prompts = not isinstance(model, Predictor) and is_zero_shot(model)
+        prompts = mapped_names(dataset, class_map or {}) if needs_prompts else None
+        predictor = Predictor(model, classes=prompts, attention=attention, device=device)
+        dataset = match_classes(dataset, predictor.classes, class_map or {})
+        warn_of_shrinking(dataset, predictor.preprocessing)
+        with predictor.workspace.lent():
+            truths, found = truths_and_detections(predictor.detector, predictor.preprocessing, dataset)
+        score_classes = score_classes or [predictor.classes[label] for label in predictor.labels]
     return score(truths, found, dataset.classes, score_classes)
 
 

@@ -1,13 +1,20 @@
 """A command's flags, from its function's signature."""
 
 import inspect
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import fields
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from hf_daod.core.errors import UserError, suggestion
 from hf_daod.core.flags import explaining_flags, new_parser, with_switch_values
 from hf_daod.data.options import DataOptions
+
+# In Python, also an object in memory. The parser must see a path, or it would read a folder's name as YAML.
+if TYPE_CHECKING:
+    PathOrObject = Any
+else:
+    PathOrObject = str | os.PathLike
 
 
 def data_options(given: dict[str, Any]) -> DataOptions:

@@ -5,84 +5,88 @@ import os
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 from rich.console import Console
 from rich.progress import track
 
-from hf_daod.commands.flags import call_with_flags, data_options
-from hf_daod.core.errors import UserError, require
+from hf_daod.commands.flags import PathOrObject, call_with_flags, data_options
+from hf_daod.core.errors import UserError
+from hf_daod.data.given_images import GivenImages, are_given_images
 from hf_daod.data.opening import check_images, open_dataset, path_of
 from hf_daod.data.splits import ALL_SPLITS
 from hf_daod.inference.folder import ANNOTATIONS, DETECTIONS, PICTURES, check_output, replacing
+from hf_daod.inference.objects import Prediction, check_threshold
 from hf_daod.inference.sources import fetched_once, with_distinct_ids, with_own_ids
-
-if TYPE_CHECKING:
-    from hf_daod.inference.objects import Prediction
 
 logger = logging.getLogger(__name__)
 
 
 def predict(
-    model: str | os.PathLike,
-    data: str | os.PathLike,
+    model: PathOrObject,
+    data: PathOrObject,
     output: str | os.PathLike | None = None,
     threshold: float | None = None,
     pictures: bool = False,
     class_map: dict[str, str | None] | None = None,
     attention: Literal["auto", "numba", "triton", "hub", "torch"] = "auto",
     device: str = "auto",
+    classes: list[str] | None = None,
     **options: Any,
-) -> "list[Prediction] | Path":
+) -> list[Prediction] | Path:
     """Detect objects in images or video.
 
     Gives the output folder, or without one a prediction for each image.
 
     Args:
-        model: A model folder, a run's output folder or a Hub id.
-        data: An image, a video, a folder or any dataset, and in Python also a `datasets` object. All its splits are
-            taken, unless --split names some.
+        model: A model folder, a run's output folder or a Hub id. In Python also a Predictor, or a transformers
+            detector or pipeline.
+        data: An image, a video, a folder or any dataset. All its splits are taken, unless --split names some. In
+            Python also a `datasets` object, a PIL image, an RGB array or tensor, or a list of images.
         output: The folder for detections.json and annotations.json. Without it the objects are printed.
-        threshold: The score above which a box counts as an object. By default the model's own, or 0.3 if it has
-            none. detections.json holds the boxes below it too.
+        threshold: The score above which a box counts as an object. By default the model's own, or the usual one for
+            its family. detections.json holds the boxes below it too.
         pictures: Also write each image and video with its boxes.
         class_map: Renames the data's classes, so that the model's get their category ids.
         attention: The attention backend.
         device: Such as cpu, cuda or cuda:1. By default a GPU if there is one, and on a Mac the CPU.
+        classes: What a zero-shot detector should find. Of another detector's classes, only these are kept.
     """
-    require(threshold is None or 0 <= threshold <= 1, "threshold", "from 0 to 1")
+    check_threshold(threshold)
     if pictures and output is None:
         raise UserError("--pictures needs --output, the folder to write them in.")
     reading = data_options(options)
     # A parked car is there in every frame, and whoever counts objects over time needs them all.
     reading = replace(reading, split=reading.split or ALL_SPLITS, still_frames=reading.still_frames or "keep")
-    dataset = open_dataset(data, reading, labels=False)
+    if are_given_images(data) and options:
+        raise UserError(f"{next(iter(options))} is for a dataset, not for images in memory or in a list. Leave it out.")
+    dataset = GivenImages(data) if are_given_images(data) else open_dataset(data, reading, labels=False)
     folder = None if output is None else Path(output).expanduser()
     names = [DETECTIONS, ANNOTATIONS] + [PICTURES] * pictures
     if folder is not None:
-        check_output(folder, names, list(filter(None, [path_of(data), reading.images])))
-    check_images(dataset)
+        inputs = dataset.paths() if isinstance(dataset, GivenImages) else [path_of(data), reading.images]
+        check_output(folder, names, list(filter(None, inputs)))
+    if not isinstance(dataset, GivenImages):
+        check_images(dataset)
 
     # torch takes seconds to import, and the help or a mistake above doesn't need it.
-    from hf_daod.inference.objects import confident
-    from hf_daod.inference.predictor import detect
+    from hf_daod.inference.loaded_predictor import Predictor
     from hf_daod.inference.shrinking import warn_of_shrinking
     from hf_daod.inference.writers import write_results
-    from hf_daod.models.storage import load_for_inference
 
-    detector, preprocessing = load_for_inference(str(model), attention, device)
-    classes, threshold = detector.classes, detector.threshold if threshold is None else threshold
-    warn_of_shrinking(dataset, preprocessing)
+    predictor = Predictor(model, threshold=threshold, classes=classes, attention=attention, device=device)
+    warn_of_shrinking(dataset, predictor.preprocessing)
     if folder is None:
-        results = detect(detector, preprocessing, dataset, all_above=threshold)
-        return [confident(result, classes, threshold) for result in results]
-    dataset, category_ids, category_names = with_own_ids(dataset, data, reading, classes, class_map or {})
-    results = detect(detector, preprocessing, fetched_once(with_distinct_ids(dataset)), all_above=threshold)
+        return predictor.predictions(dataset)
+    dataset, category_ids, category_names = with_own_ids(dataset, data, reading, predictor.classes, class_map or {})
+    results = predictor.results(fetched_once(with_distinct_ids(dataset)))
     console = Console(stderr=True)
     shown = track(results, "predict", dataset.size, console=console, transient=True, disable=not console.is_terminal)
     with replacing(folder, names) as drafts:
-        images, objects = write_results(shown, drafts, classes, category_ids, threshold, category_names)
-    logger.info("Images: %d. Objects above %g: %d.", images, threshold, objects)
+        images, objects = write_results(
+            shown, drafts, predictor.classes, category_ids, predictor.threshold, category_names, predictor.labels
+        )
+    logger.info("Images: %d. Objects above %g: %d.", images, predictor.threshold, objects)
     return folder
 
 

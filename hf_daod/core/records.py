@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 Cursor = Any  # A place in an endless stream, made of plain JSON values.
 CONFIDENT = 0.3  # the score from which a detection is shown. Focal loss leaves many right ones below the usual 0.5.
+PLACEHOLDER = "N/A"  # DETR's name for each id that COCO leaves unused. It is no class.
 EVERY_CLASS = -1  # The label of a crowd region that holds for all classes, as KITTI's DontCare does.
 
 
@@ -88,7 +89,8 @@ class Record:
 
     name: str  # path inside the dataset, with forward slashes
     id: int | str  # the annotation file's own id, or else the position from 1
-    image: Path | bytes | Callable[[], bytes] | Frame  # a file, its content, a function that fetches that, or a frame
+    # A file, its content, a function that fetches that, a frame, or a caller's image in upright RGB.
+    image: "Path | bytes | Callable[[], bytes] | Frame | Image.Image"
     annotations: Annotations | None  # None when the data has no labels or was opened without them
     external: Detections | None = None  # another model's detections on a target image, with boxes relative to it
     size: tuple[int, int] | None = None  # width and height, where opening the labels has told them

@@ -18,7 +18,7 @@ from hf_daod.data.classes import NO_CLASS, ClassMap, MappedDataset, label_table
 from hf_daod.data.cleaning import clean_boxes, log_problems
 from hf_daod.data.coco_schema import Box, Category, Image, look_up, pixel_corners, refuse_corners, rows_by_id
 from hf_daod.data.formats.yolo_names import YAML_SUFFIXES
-from hf_daod.data.indexed import IndexedDataset
+from hf_daod.data.indexed import IndexedDataset, listed
 from hf_daod.data.label_files import read_json
 from hf_daod.data.yolo_detections import find_run, read_yolo_detections
 
@@ -132,7 +132,7 @@ class ExternallyLabelled(WithDetections):
     def _compare(self, images: Dataset) -> None:
         claimed, tried, last = dict[str, str](), 0, ""
         most = None if isinstance(images, IndexedDataset) else _STREAMED_IMAGES_TO_MATCH
-        for record in itertools.islice(images, most):
+        for record in itertools.islice(listed(images), most):
             name, tried, last = self._name_of(record.name), tried + 1, record.name
             if name is not None and claimed.setdefault(name, record.name) != record.name:
                 remedy = (

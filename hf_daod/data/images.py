@@ -13,7 +13,7 @@ from PIL import ExifTags, Image, ImageFile, TiffImagePlugin, UnidentifiedImageEr
 
 from hf_daod.core.errors import UserError
 from hf_daod.core.records import Frame, Record
-from hf_daod.data.pixels import to_rgb
+from hf_daod.data.pixels import deep_colour_layout, to_rgb
 
 MAX_PIXELS = 80_000_000  # below the size at which Pillow starts to warn
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif", ".avif", ".ppm", ".pgm")
@@ -76,11 +76,32 @@ def decode(record: Record, least_side: int | None = None) -> Image.Image:
     """
     if isinstance(record.image, Frame):
         return record.image.pixels()
+    if isinstance(record.image, Image.Image):
+        return record.image
     with _opened(image_content(record), record.name) as (image, file):
-        orientation = _orientation(image)
         if least_side:
             image.draft(None, (least_side, least_side))
-        rgb = to_rgb(image, file)
+        return _upright_rgb(image, file)
+
+
+def as_held(image: Image.Image, name: str) -> Image.Image | bytes:
+    """A caller's image as `Record.image` takes it, so that it decodes as its file would."""
+    with _explaining_damage(name):
+        _check_size(image)
+        if not image.width * image.height:
+            raise ValueError("it has no pixels")
+        if isinstance(image, ImageFile.ImageFile) and image.tile:  # not yet loaded
+            if image.fp is None:
+                raise ValueError("its file was closed before it was loaded")
+            if deep_colour_layout(image) and image.tell() == 0:
+                image.fp.seek(0)
+                return image.fp.read()
+        return _upright_rgb(image)
+
+
+def _upright_rgb(image: Image.Image, file: IO[bytes] | None = None) -> Image.Image:
+    orientation = _orientation(image)
+    rgb = to_rgb(image, file)
     # Pillow turns a TIFF itself, while loading it.
     turned = orientation == 1 or image.format == "TIFF"
     return rgb if turned else rgb.transpose(_TRANSPOSES[orientation])
@@ -95,6 +116,8 @@ def image_size(record: Record) -> tuple[int, int]:
     """(width, height) as displayed, without decoding."""
     if isinstance(record.image, Frame) and record.size:
         return record.size
+    if isinstance(record.image, Image.Image):
+        return record.image.size
     return read_header(image_content(record), record.name)[:2]
 
 
@@ -117,18 +140,27 @@ def read_values(path: str) -> np.ndarray:
 
 def image_content(record: Record) -> Path | bytes:
     """The image's file, or its content, fetched if need be."""
-    assert not isinstance(record.image, Frame), "a video's frame has no file of its own"
+    assert not isinstance(record.image, Frame | Image.Image), "a frame or an image in memory has no file"
     return record.image() if callable(record.image) else record.image
 
 
 @contextmanager
 def _opened(source: str | Path | bytes, name: str) -> Iterator[tuple[ImageFile.ImageFile, IO[bytes]]]:
+    with _explaining_damage(name), io.BytesIO(source) if isinstance(source, bytes) else open(source, "rb") as file:
+        image = _identify(file, name)
+        _check_size(image)
+        yield image, file
+
+
+def _check_size(image: Image.Image) -> None:
+    if image.width * image.height > MAX_PIXELS:
+        raise Image.DecompressionBombError
+
+
+@contextmanager
+def _explaining_damage(name: str) -> Iterator[None]:
     try:
-        with io.BytesIO(source) if isinstance(source, bytes) else open(source, "rb") as file:
-            image = _identify(file, name)
-            if image.width * image.height > MAX_PIXELS:
-                raise Image.DecompressionBombError
-            yield image, file
+        yield
     except Image.DecompressionBombError:
         raise OversizedImage(
             f"The image {name} is past the limit of {MAX_PIXELS:,} pixels. Shrink it or cut it into tiles."

@@ -4,31 +4,54 @@ import re
 from typing import IO
 
 import numpy as np
-from PIL import Image, ImageFile
+from PIL import Image
 
 _OUTLIERS = 0.02  # of the distinct values, at each end. So a border or a no-data value counts once, whatever its area.
 _ENOUGH_CONTRAST = 0.25  # of the range from black to white
 _DEEP_COLOUR = re.compile(r"RGB[AX]?;16[BLN]")  # Pillow's names for 16 bits a band, by byte order
 
 
-def to_rgb(image: ImageFile.ImageFile, file: IO[bytes]) -> Image.Image:
-    """`image` has been opened from `file`, and not yet loaded."""
-    deep_colour = _DEEP_COLOUR.search(str(image.tile[:1]))
+def deep_colour_layout(image: Image.Image) -> str | None:
+    """Of a file with 16-bit colour that is not yet loaded. Loading drops half of the bits."""
+    found = _DEEP_COLOUR.search(str(getattr(image, "tile", [])[:1]))
+    return found[0] if found else None
+
+
+def from_values(values: np.ndarray) -> Image.Image:
+    """As a PNG file of them is read. They are uint8 or uint16, and (height, width) or (height, width, 3 or 4)."""
+    if values.dtype.itemsize == 1:
+        return Image.fromarray(values)
+    image = _eight_bits(values if values.ndim == 2 else values[..., :3])
+    if values.shape[2:] == (4,):
+        image.putalpha(Image.fromarray((values[..., 3] >> 8).astype(np.uint8)))
+    return image
+
+
+def to_rgb(image: Image.Image, file: IO[bytes] | None = None) -> Image.Image:
+    """`file` is what the image has been opened from, if it is not yet loaded. The result may be `image` itself."""
+    deep_colour = deep_colour_layout(image)
     image.load()
     shown: Image.Image = image
     if image.mode.startswith(("I", "F")):
         shown = _eight_bits(np.asarray(image))
-    elif deep_colour:
-        shown = _eight_bits((np.asarray(image, np.uint16) << 8 | _low_bytes(file, deep_colour[0]))[..., :3])
-    if image.mode == "RGBA" and _fourth_band_is_alpha(image):
-        shown.putalpha(image.getchannel("A"))
-    elif image.mode == "RGBA":
+    elif deep_colour and file is not None:
+        shown = _eight_bits((np.asarray(image, np.uint16) << 8 | _low_bytes(file, deep_colour))[..., :3])
+    if image.mode == "RGBA" and not _fourth_band_is_alpha(image):
         return shown.convert("RGB")
+    if image.mode == "RGBA" and shown is not image:
+        shown.putalpha(image.getchannel("A"))
     if shown.has_transparency_data:
         layer = shown if shown.mode == "RGBA" else shown.convert("RGBA")
         shown = Image.new("RGB", layer.size, "white")
         shown.paste(layer, mask=layer)
     return shown if shown.mode == "RGB" else shown.convert("RGB")
+
+
+def shared_pixels(image: Image.Image) -> np.ndarray:
+    """An RGB image's own memory, read-only: (height, width, 4), with a filler last. ValueError if it lies in pieces."""
+    import pyarrow as pa  # which reading files needn't pay for
+
+    return pa.array(image).values.to_numpy().reshape(image.height, image.width, 4)
 
 
 def _eight_bits(values: np.ndarray) -> Image.Image:

@@ -12,7 +12,7 @@ import numpy as np
 from hf_daod.core.errors import UserError
 from hf_daod.core.records import Detections
 from hf_daod.data.cleaning import clean_boxes, log_problems
-from hf_daod.data.formats.yolo import _NAME_LISTS, _parse_row
+from hf_daod.data.formats.yolo import NAME_LISTS, parse_row
 from hf_daod.data.formats.yolo_names import YAML_SUFFIXES, Schema, names_of_folder, read_schema, read_yaml
 from hf_daod.data.label_files import parse_numbers, read_lines
 from hf_daod.data.tree import Tree, files_by_folder
@@ -44,9 +44,9 @@ def find_run(folder: Path) -> YoloRun:
         file
         for home in homes
         for file in next(files_by_folder(str(home), ()))
-        if file.endswith(_NAME_LISTS) or (file.lower().endswith(YAML_SUFFIXES) and "names" in read_yaml(file))
+        if file.endswith(NAME_LISTS) or (file.lower().endswith(YAML_SUFFIXES) and "names" in read_yaml(file))
     ]
-    return YoloRun(str(tree.root), [file for file in tree.ending(".txt") if not file.endswith(_NAME_LISTS)], name_files)
+    return YoloRun(str(tree.root), [file for file in tree.ending(".txt") if not file.endswith(NAME_LISTS)], name_files)
 
 
 def _keypoint_values(file: str) -> int:
@@ -96,7 +96,7 @@ def _refuse_lookalikes(rows: Sequence[_Row], where: str) -> None:
 
 
 def _detections(rows: Sequence[_Row], schema: Schema, names: list[str], problems: Counter[str]) -> Detections:
-    parsed = [_parse_row(" ".join(row.shape), schema, row.where) for row in rows]
+    parsed = [parse_row(" ".join(row.shape), schema, row.where) for row in rows]
     boxes, sound = clean_boxes(np.reshape([corners for _, corners in parsed], (-1, 4)), (1, 1), problems)
     labels = np.array([names.index(name) for name, _ in parsed], np.int64)
     return Detections(boxes, labels, np.array([row.score for row in rows])).only(sound)

@@ -1,13 +1,14 @@
 """A detector's detections on many images, in their order and in bounded memory."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import closing
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
+from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor
 
 from hf_daod.batches.collation import normalise, to_unit
@@ -17,6 +18,8 @@ from hf_daod.core.boxes import to_corners
 from hf_daod.core.grouping import batched, grouped
 from hf_daod.core.records import Detections, Record
 from hf_daod.core.structures import Images, Predictions, Size
+from hf_daod.data.pixels import shared_pixels
+from hf_daod.models import runtime
 from hf_daod.models.detector import Detector
 from hf_daod.models.preprocessing import Preprocessing
 from hf_daod.models.stock_detector import Prepared, StockDetector
@@ -26,6 +29,7 @@ _IMAGES_AT_A_TIME = 16  # are sorted into batches of one size
 # Resized pixels in a batch for inference. A CPU is fastest while its activations stay in cache.
 _BATCH_PIXELS = {"cpu": 400_000}
 _ACCELERATOR_BATCH_PIXELS = 8_000_000
+_TORCHS_FILTERS = (Image.Resampling.BILINEAR, Image.Resampling.BICUBIC)  # Pillow would take a fourth channel for alpha
 
 T = TypeVar("T")
 
@@ -37,9 +41,19 @@ class Result:
     detections: Detections  # best first
 
 
-def _load(record: Record, prepare: Callable[[Tensor], T]) -> tuple[Size, T]:
+def _prepared(detector: StockDetector, record: Record) -> tuple[Size, Prepared]:
     pixels = read_pixels(record)
-    return (pixels.shape[1], pixels.shape[2]), prepare(pixels)
+    return (pixels.shape[1], pixels.shape[2]), detector.prepare(pixels)
+
+
+def _resized(preprocessing: Preprocessing, record: Record) -> tuple[Size, Tensor]:
+    """For a small model, copying a large image out of Pillow would take a tenth of the time, so it is read in place."""
+    shared = None
+    if isinstance(record.image, Image.Image) and preprocessing.resample in _TORCHS_FILTERS:
+        with suppress(ValueError, TypeError, BufferError):  # the last two from an older Pillow or NumPy
+            shared = torch.from_dlpack(shared_pixels(record.image)).permute(2, 0, 1)
+    pixels = read_pixels(record) if shared is None else shared
+    return (pixels.shape[1], pixels.shape[2]), resize(pixels, preprocessing)[:3]
 
 
 def best_pairs(predictions: Predictions, all_above: float = 1.0) -> list[Detections]:
@@ -114,16 +128,18 @@ def detect(
     detector: Detector | StockDetector, preprocessing: Preprocessing, records: Iterable[Record], all_above: float = 1.0
 ) -> Iterator[Result]:
     """In float32 on the detector's device, which must be in evaluation mode."""
-    prepare: Callable[[Tensor], Any] = (
-        detector.prepare if isinstance(detector, StockDetector) else partial(resize, preprocessing=preprocessing)
+    load: Callable[[Record], tuple[Size, Any]] = (
+        partial(_prepared, detector) if isinstance(detector, StockDetector) else partial(_resized, preprocessing)
     )
     chunks = batched(records, _IMAGES_AT_A_TIME)
-    jobs = ((chunk, [partial(_load, record, prepare) for record in chunk]) for chunk in chunks)
-    with closing(prefetched(jobs, workers=2, ahead=1)) as loaded:
+    jobs = ((chunk, [partial(load, record) for record in chunk]) for chunk in chunks)
+    is_alone = isinstance(records, Sized) and len(records) == 1  # then threads have nothing to overlap
+    with closing(prefetched(jobs, workers=0 if is_alone else 2, ahead=1)) as loaded:
         for chunk, pairs in loaded:
             sizes, images = zip(*pairs, strict=True)
-            if isinstance(detector, StockDetector):
-                found = _stock_pass(detector, images, all_above)
-            else:
-                found = _own_pass(detector, preprocessing, images, sizes, all_above)
+            with runtime.plain_inference(detector.device):
+                if isinstance(detector, StockDetector):
+                    found = _stock_pass(detector, images, all_above)
+                else:
+                    found = _own_pass(detector, preprocessing, images, sizes, all_above)
             yield from map(Result, chunk, sizes, found)

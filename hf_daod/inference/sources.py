@@ -10,6 +10,7 @@ from hf_daod.core.errors import UserError
 from hf_daod.core.records import Dataset, Record
 from hf_daod.data.classes import ClassMap, MappedDataset, assign_ids, match_classes
 from hf_daod.data.file_kinds import VIDEO
+from hf_daod.data.given_images import GivenImages
 from hf_daod.data.indexed import IndexedDataset, listed
 from hf_daod.data.opening import Data, open_dataset
 from hf_daod.data.options import DataOptions
@@ -39,7 +40,7 @@ def with_own_ids(
     Only label files know ids, but bad ones stop nothing.
     """
     unnumbered = images, range(1, len(classes) + 1), classes
-    if images.format == VIDEO:
+    if images.format == VIDEO or isinstance(images, GivenImages):
         return unnumbered
     try:
         labelled = open_dataset(data, replace(options, frame_rate=0), partly_labelled=True, log=False)

@@ -12,7 +12,7 @@ import numpy as np
 
 from hf_daod.core.records import Detections, Record
 from hf_daod.inference.folder import ANNOTATIONS, DETECTIONS, PICTURES
-from hf_daod.inference.objects import confident
+from hf_daod.inference.objects import confident, of_labels
 from hf_daod.inference.pictures import Pictures
 from hf_daod.inference.predictor import MOST_DETECTIONS, Result
 
@@ -45,15 +45,18 @@ def write_results(
     category_ids: Sequence[int | str],
     threshold: float,
     scored_as: Sequence[str] | None = None,
+    labels: Sequence[int] | None = None,
 ) -> tuple[int, int]:
     """Gives the numbers of images and of objects above the threshold. Pictures are drawn if `paths` names them.
 
-    `scored_as` has the data's name for each class, where that may differ from the model's.
+    `scored_as` has the data's name for each class, where that may differ from the model's. With `labels`, only those
+    classes are written.
     """
     names = dict(zip(category_ids, scored_as or classes, strict=True))
     info = {"description": f"Model-labelled by hf_daod: boxes that score above {threshold:g}. No person checked them."}
     categories = [
-        {"id": id_, "name": name, "supercategory": ""} for id_, name in zip(category_ids, classes, strict=True)
+        {"id": category_ids[label], "name": classes[label], "supercategory": ""}
+        for label in (range(len(classes)) if labels is None else labels)
     ]
     with (
         closing(Pictures(paths[PICTURES], classes)) if PICTURES in paths else nullcontext() as pictures,
@@ -65,11 +68,12 @@ def write_results(
         dataset_file.write(f'{{"info": {json.dumps(info)}, "licenses": [], "images": [')
         detections, images, objects = _JsonList(results_file), _JsonList(dataset_file), _JsonList(waiting)
         for result in results:
-            record, kept = result.record, confident(result, classes, threshold)
+            record, kept = result.record, confident(result, classes, threshold, labels)
             place = {"file_name": record.name} | ({"video": kept.video, "time": kept.time} if kept.video else {})
             images.append({"id": record.id, **place, "width": kept.width, "height": kept.height})
             # The names let `evaluate` match the file with labels that number images and classes otherwise.
-            for row in _coco_rows(record, result.detections, category_ids)[:MOST_DETECTIONS]:
+            best = result.detections.only(np.arange(min(len(result.detections), MOST_DETECTIONS)))
+            for row in _coco_rows(record, of_labels(best, labels), category_ids):
                 detections.append({**row, **place, "category_name": names[row["category_id"]]})
             for row in _coco_rows(record, kept, category_ids):
                 area = row["bbox"][2] * row["bbox"][3]

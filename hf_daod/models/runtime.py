@@ -4,7 +4,7 @@ import ctypes
 import logging
 import platform
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import torch
 from transformers.utils import logging as transformers_logging
@@ -17,9 +17,13 @@ logger = logging.getLogger(__name__)
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from glibc's malloc.h
 
 
+def has_glibc() -> bool:
+    return platform.libc_ver()[0] == "glibc"
+
+
 def keep_freed_memory() -> None:
     """glibc maps each large tensor afresh and unmaps it when it is freed, so every pass would fault in every page."""
-    if platform.libc_ver()[0] == "glibc":
+    if has_glibc():
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_MAX, 0)
         libc.mallopt(_M_TRIM_THRESHOLD, -1)
@@ -27,12 +31,30 @@ def keep_freed_memory() -> None:
 
 @contextmanager
 def quiet_transformers() -> Iterator[None]:
-    verbosity = transformers_logging.get_verbosity()
+    verbosity = logging.getLogger("transformers").level
     transformers_logging.set_verbosity_error()
+    # The switch for progress bars would also reset those of huggingface_hub.
+    hook = transformers_logging.set_tqdm_hook(lambda bar, given, named: bar(*given, **named | {"disable": True}))
     try:
         yield
     finally:
+        transformers_logging.set_tqdm_hook(hook)
         transformers_logging.set_verbosity(verbosity)
+
+
+@contextmanager
+def plain_inference(device: torch.device) -> Iterator[None]:
+    """In float32 and without gradients, whatever modes the caller is in.
+
+    Not in torch's inference mode: its tensors would get into caches that training reads, also transformers' own.
+    """
+    with (
+        nullcontext() if device.type == "cpu" else torch.accelerator.device_index(device.index),  # kernels launch there
+        torch.autocast(device.type, enabled=False),
+        torch.inference_mode(False),
+        torch.no_grad(),
+    ):
+        yield
 
 
 def default_device() -> torch.device:
@@ -57,10 +79,15 @@ def choose_device(name: str = "auto") -> torch.device:
 
 
 def prepare(device: torch.device, attention: Backend = "auto") -> str:
-    """Ready the process, and give the name of the attention backend, which has passed its check."""
+    """Ready a process that is ours, for good, and give `checked_backend`."""
     transformers_logging.disable_progress_bar()
     if device.type == "cpu":
         keep_freed_memory()
+    return checked_backend(device, attention)
+
+
+def checked_backend(device: torch.device, attention: Backend) -> str:
+    """The name of the attention backend, which has passed its check."""
     try:
         backend = resolve_backend(attention, device)
     except KernelError as error:

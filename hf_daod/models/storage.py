@@ -17,9 +17,11 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_OBJECT_DETECTION_MA
 from transformers.utils import cached_file
 
 from hf_daod.core.errors import UserError
+from hf_daod.core.records import PLACEHOLDER
 from hf_daod.models import runtime
 from hf_daod.models.detector import Detector, Execution
 from hf_daod.models.families.catalog import FAMILIES, as_detector, family_of
+from hf_daod.models.loaded import own_copy, processor_of, stock_of
 from hf_daod.models.preprocessing import Preprocessing
 from hf_daod.models.stock_detector import StockDetector, title_of
 from hf_daod.models.zero_shot import ZERO_SHOT
@@ -113,12 +115,16 @@ def preprocessing_of(processor: Any, location: str) -> Preprocessing:
     )
 
 
-def load_preprocessing(location: str) -> Preprocessing:
+def _family_processor(location: str, family: type[Detector]) -> Any:
     """A model without a processor gets its family's defaults."""
-    kind = getattr(transformers, family_at(location).processor)
+    kind = getattr(transformers, family.processor)
     names = ("preprocessor_config.json", "processor_config.json")
     has_own = any(cached_file(location, name, _raise_exceptions_for_missing_entries=False) for name in names)
-    return preprocessing_of(kind.from_pretrained(location) if has_own else kind(), location)
+    return kind.from_pretrained(location) if has_own else kind()
+
+
+def load_preprocessing(location: str) -> Preprocessing:
+    return preprocessing_of(_family_processor(location, family_at(location)), location)
 
 
 def _config(settings: dict[str, Any]) -> Any:
@@ -149,8 +155,8 @@ def load_model(location: str | Path, flag: str = "--model") -> tuple[Any, Prepro
     """The stock model in a folder or on the Hub, in float32, and its processor's settings."""
     location = model_folder(location)
     settings = _trainable_settings(location, flag)
+    stock = _load_stock(location, settings["model_type"], flag)
     with explaining_failure(location, flag):
-        stock = load_weights(AutoModelForObjectDetection, location, _config(settings), flag)
         return stock, load_preprocessing(location)
 
 
@@ -182,40 +188,82 @@ def save_model(stock: Any, preprocessing: Preprocessing, folder: Path) -> None:
     getattr(transformers, family_of(stock.config.model_type).processor)(**settings).save_pretrained(folder)
 
 
-def _load_stock(location: str, settings: dict[str, Any], classes: Sequence[str], flag: str) -> StockDetector:
+def _model_type(model: Any, flag: str) -> str:
+    return _detector_settings(model, flag)["model_type"] if _is_location(model) else stock_of(model).config.model_type
+
+
+def _is_location(model: Any) -> bool:
+    return isinstance(model, str | os.PathLike)
+
+
+def is_zero_shot(model: Any) -> bool:
+    """Of a model as `load_for_inference` takes it."""
+    return _model_type(model, "--model") in ZERO_SHOT
+
+
+def _load_stock(location: str, kind: str, flag: str) -> Any:
     with explaining_failure(location, flag):
-        if prompted := ZERO_SHOT.get(settings["model_type"]):
-            stock = load_weights(transformers.AutoModelForZeroShotObjectDetection, location, None, flag)
-            return prompted(stock, transformers.AutoProcessor.from_pretrained(location, **_NO_REMOTE_CODE), classes)
-        stock = load_weights(AutoModelForObjectDetection, location, _config(settings), flag)
-        names = stock.config.id2label
-        processor = transformers.AutoImageProcessor.from_pretrained(location, **_NO_REMOTE_CODE)
-        return StockDetector(stock, processor, [names[label] for label in range(len(names))])
+        if kind in ZERO_SHOT:
+            return load_weights(transformers.AutoModelForZeroShotObjectDetection, location, None, flag)
+        return load_weights(AutoModelForObjectDetection, location, _config(read_settings(location, flag)), flag)
+
+
+def _load_processor(location: str, kind: str, flag: str) -> Any:
+    if not location:
+        raise UserError("This model wasn't loaded from a folder or the Hub. Give hf_daod.Predictor(model, processor).")
+    with explaining_failure(location, flag):
+        if kind in FAMILIES:
+            return _family_processor(location, family_of(kind))
+        loader: Any = transformers.AutoProcessor if kind in ZERO_SHOT else transformers.AutoImageProcessor
+        return loader.from_pretrained(location, **_NO_REMOTE_CODE)
+
+
+def _for_inference(
+    stock: Any, processor: Any, prompts: Sequence[str], attention: Backend, name: str
+) -> tuple[Detector | StockDetector, Preprocessing]:
+    if (kind := stock.config.model_type) in FAMILIES:
+        detector = as_detector(stock, execution=Execution(attention))
+        detector.prepare_for(preprocessing := preprocessing_of(processor, name))
+        return detector.eval().requires_grad_(False), preprocessing
+    names = stock.config.id2label
+    classes = prompts if kind in ZERO_SHOT else [names[label] for label in range(len(names))]
+    other = ZERO_SHOT.get(kind, StockDetector)(stock, processor, classes)
+    if attention_blocks(stock):
+        use_fast_attention(stock, attention)
+    return other, other.preprocessing
 
 
 def load_for_inference(
-    location: str | Path,
+    model: Any,
     attention: Backend = "auto",
     device: str = "auto",
     classes: Sequence[str] | None = None,
     flag: str = "--model",
+    processor: Any = None,
 ) -> tuple[Detector | StockDetector, Preprocessing]:
-    """Any transformers detector, in evaluation mode. `classes` prompt a zero-shot one; the others keep their own."""
-    place, location = runtime.choose_device(device), model_folder(location)
-    settings = _detector_settings(location, flag)
-    if (kind := settings["model_type"]) in ZERO_SHOT and not classes:
+    """Any transformers detector, in evaluation mode. The process's settings and random state stay as they are.
+
+    `model` is a location, or a loaded model or pipeline, which is copied. `processor` is a loaded model's. `classes`
+    prompt a zero-shot detector; the others keep their own.
+    """
+    given = None if _is_location(model) else stock_of(model)
+    if given is None and processor is not None:
+        raise UserError("A processor goes with a loaded model. A folder or Hub id has its own.")
+    place = runtime.choose_device(str(given.device) if given is not None and device == "auto" else device)
+    location = model_folder(model) if given is None else given.name_or_path
+    name, prompts = location or type(given).__name__, [each for each in classes or () if each != PLACEHOLDER]
+    if (kind := _model_type(model, flag)) in ZERO_SHOT and not prompts:
         raise UserError(
-            f"{flag} {location} is a zero-shot detector ({title_of(kind)}), so it has no classes of its own. "
+            f"{flag} {name} is a zero-shot detector ({title_of(kind)}), so it has no classes of its own. "
             "Name what it should find, as in --classes '[car, traffic light]'."
         )
-    if place.index is not None:
-        torch.accelerator.set_device_index(place)  # kernels launch on the current device
-    runtime.prepare(place, attention)
-    if kind in FAMILIES:
-        detector, preprocessing = load_detector(location, execution=Execution(attention), flag=flag)
-        return detector.to(place).requires_grad_(False), preprocessing
-    other = _load_stock(location, settings, classes or (), flag)
-    if attention_blocks(other.stock):
-        use_fast_attention(other.stock, attention)
-    other.stock.to(place)
-    return other, other.preprocessing
+    with runtime.plain_inference(place), torch.random.fork_rng(devices=[]):
+        runtime.checked_backend(place, attention)
+        if given is None:
+            stock = _load_stock(location, kind, flag)
+        else:
+            stock, processor = own_copy(given), processor_of(model, processor)
+        processor = _load_processor(location, kind, flag) if processor is None else processor
+        detector, preprocessing = _for_inference(stock, processor, prompts, attention, name)
+        (detector if isinstance(detector, Detector) else stock).to(place)
+    return detector, preprocessing

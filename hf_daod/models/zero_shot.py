@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -21,6 +21,10 @@ class ZeroShot(StockDetector):
         self.processor, self.tokenizer = processor, processor.tokenizer
         # Datasets write traffic_light. For Grounding DINO, a full stop or a question mark would end the phrase.
         self.phrases = [" ".join(re.sub(r"[_.?]", " ", name).lower().split()) for name in classes]
+
+    def prompted_with(self, classes: Sequence[str]) -> Self:
+        """Another detector with the same weights."""
+        return type(self)(self.stock, self.processor, classes)
 
     def _tokens(self, most: int) -> list[list[int]]:
         """Of each phrase, without marks."""

@@ -25,7 +25,7 @@ from hf_daod.data.tree import Tree, folder_of, stem_of
 
 logger = logging.getLogger(__name__)
 
-_NAME_LISTS = (".names", "/classes.txt", "/_darknet.labels")
+NAME_LISTS = (".names", "/classes.txt", "/_darknet.labels")
 _MAKESENSE_LIST = "/labels.txt"  # or the labels of an image of that name
 _NAMES_KEY = re.compile(rb"""(^|[\r\n{,])\s*["']?(names|nc)["']?\s*:""")
 _ROW = re.compile(rb"\d+(\.0*)?([ \t]+[-+.\deE]+){4,}\s*([\r\n]|$)")
@@ -48,7 +48,7 @@ def find(tree: Tree, options: DataOptions) -> Readers:
             if options.images:
                 logger.warning("--images doesn't apply to %s, which states where its images are.", config)
             return {split: partial(_read_entry, config, settings, split) for split in splits}
-    name_files = configs or tree.ending(*_NAME_LISTS)
+    name_files = configs or tree.ending(*NAME_LISTS)
     name_files = name_files or [file for file in tree.ending(_MAKESENSE_LIST) if not _ROW.match(read_head(file))]
     if tree.is_file and not name_files and not tree.ending(*YAML_SUFFIXES):
         return {}
@@ -56,7 +56,7 @@ def find(tree: Tree, options: DataOptions) -> Readers:
 
 
 def _find_loose(tree: Tree, name_files: list[str]) -> Readers:
-    no_labels = (*_NAME_LISTS, *name_files)
+    no_labels = (*NAME_LISTS, *name_files)
     texts = [file for file in tree.ending(".txt") if not file.endswith(no_labels) and not _NO_LABELS.search(file)]
     label_files = [file for file in texts if not split_role(stem_of(file))]
     sample = label_files[:: max(1, len(label_files) // _SNIFFED_FILES)]
@@ -134,11 +134,11 @@ def _read_labels(pairs: dict[str, str], name_files: Sequence[str]) -> Listing:
     for image, file in enumerate(pairs.values()):
         for number, line in read_lines(file) if file else ():
             if not line.startswith("#"):
-                collector.add(image, *_parse_row(line, schema_of(folder_of(file)), f"{file}, line {number}"))
+                collector.add(image, *parse_row(line, schema_of(folder_of(file)), f"{file}, line {number}"))
     return Listing(list(pairs), replace(collector.finish(), relative=True))
 
 
-def _parse_row(line: str, schema: Schema, where: str) -> tuple[str, Corners]:
+def parse_row(line: str, schema: Schema, where: str) -> tuple[str, Corners]:
     """A class and relative corners, from a centre and size or from a polygon."""
     number, *values = parse_numbers(line.split(), where)
     has_track_id = len(values) == 5 and values[4].is_integer()

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from hf_daod.core.records import Dataset
+from hf_daod.data.file_kinds import is_video_name
 from hf_daod.data.images import is_image_name
 from hf_daod.data.options import DataOptions
 from hf_daod.data.splits import Purpose
@@ -52,10 +53,10 @@ def _hub_address(location: str | os.PathLike) -> str | None:
 
 
 def _holds_containers(folder: Path) -> bool:
-    """False for a folder of images or labels with a stray archive, such as the one that it was unpacked from."""
+    """False for images, videos or labels with a stray archive, such as the one that they were unpacked from."""
     images, tables, archives, label_files = [], [], False, False
     for path in walk(folder):
-        if is_image_name(path):
+        if is_image_name(path) or is_video_name(path):
             images.append(path)
             if len(images) > MOST_PREVIEWS:
                 return False

@@ -12,6 +12,7 @@ import fsspec
 
 from hf_daod.core.errors import UserError
 from hf_daod.data.streams.paths import FIFTYONE_INDEX, walk
+from hf_daod.data.streams.tars import CheckedTar
 
 BUFFER_BYTES = 4 << 20  # read at a time from a file
 
@@ -87,6 +88,8 @@ class StoreFileSystem(fsspec.AbstractFileSystem):
 
     def _open(self, path: str, **_: Any) -> Any:
         file = fsspec.spec.AbstractBufferedFile(self, path, cache_type="none")
+        if path.lower().endswith(".tar"):
+            return CheckedTar(file, BUFFER_BYTES)
         # The readers of files with an index ask for just what they need.
         return file if path.lower().endswith((".parquet", ".zip")) else io.BufferedReader(file, BUFFER_BYTES)
 

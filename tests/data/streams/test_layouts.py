@@ -1,5 +1,7 @@
 import gzip
+import io
 import json
+import tarfile
 import zipfile
 from dataclasses import replace
 from pathlib import Path
@@ -278,6 +280,25 @@ def test_a_bad_file_is_named(hub, files, message):
         opened("hf://datasets/org/bad")
 
 
+@pytest.mark.parametrize("damage", [b"?" * 8, bytes(512)], ids=["garbled", "zeroed"])
+def test_a_damaged_header_inside_a_tar_is_an_error(tmp_path, damage):
+    names = [f"{'long' * 30}{n}.jpg" for n in range(12)]  # each has a second header for its name
+    whole = tar_of(dict.fromkeys(names, IMAGE))
+    assert [record.name for record in opened(written(tmp_path, {"a.tar": whole}), labels=False)] == names
+    for member in tarfile.open(fileobj=io.BytesIO(whole)).getmembers()[1::5]:  # noqa: SIM115
+        written(tmp_path, {"a.tar": whole[: member.offset] + damage + whole[member.offset + len(damage) :]})
+        with pytest.raises(UserError, match=f"a.tar in .*header at byte {member.offset:,} is damaged"):
+            list(opened(tmp_path, labels=False))
+
+
+def test_a_local_index_may_lie_beside_the_images_folder(tmp_path):
+    line = {"file_name": "../images/a.jpg", "objects": {"bbox": [[1, 2, 30, 40]], "category": ["car"]}}
+    written(tmp_path, {"images/a.jpg": IMAGE, "labels/metadata.jsonl": json.dumps(line)})
+    for place in (tmp_path, tmp_path / "labels", tmp_path / "labels" / "metadata.jsonl"):
+        (record,) = open_dataset(place, DataOptions(box_format="xyxy"))
+        assert decode(record).size == (96, 64) and record.annotations.boxes.tolist() == [[1, 2, 30, 40]]
+
+
 @pytest.mark.parametrize("layout", ["parquet", "zip"])
 def test_a_damaged_image_is_left_for_the_decoder_to_report(tmp_path, layout):
     stored = zip_of({frame.name: frame.content for frame in FRAMES[:2]}, zipfile.ZIP_STORED)
@@ -299,6 +320,7 @@ def test_a_damaged_image_is_left_for_the_decoder_to_report(tmp_path, layout):
         (["samples.json", "data/a.jpg"], True),
         (["a.parquet", "b.parquet", "preview.png"], True),
         (["images/a.jpg", "images.zip"], False),
+        (["a.mp4", "b.MOV", "clips.zip"], False),
         (["labels/train.json", "labels.zip"], False),
         (["a.jpg", "b.jpg", "metadata.parquet"], False),
         (["a.jpg"], False),
