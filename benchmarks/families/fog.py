@@ -7,6 +7,7 @@ from pathlib import Path
 import hf_daod
 from benchmarks.families.models import SMALL, write_model
 from benchmarks.machine import describe
+from hf_daod.methods.mean_teacher import DEFAULT_TEACHER
 from hf_daod.recipe.demo.scenes import write_scenes
 
 # A random model needs a higher rate than fine-tuning does, also in its backbone. Adapting takes the defaults.
@@ -23,6 +24,7 @@ def main() -> None:
     parser.add_argument("--output", type=Path, default=Path("runs/families"))
     parser.add_argument("--source_steps", type=int, default=600)
     parser.add_argument("--steps", type=int, default=200)
+    parser.add_argument("--second_opinion", default=DEFAULT_TEACHER.second_opinion, help="or none")
     options = parser.parse_args()
     clear, foggy = options.output / "clear", options.output / "foggy"
     for folder in (clear, foggy):
@@ -36,7 +38,14 @@ def main() -> None:
         hf_daod.adapt(
             "source_only", model=random, source=clear, output=source, steps=options.source_steps, **FROM_RANDOM
         )
-        hf_daod.adapt("dru", model=source, target=foggy, output=adapted, steps=options.steps)
+        hf_daod.adapt(
+            "dru",
+            model=source,
+            target=foggy,
+            output=adapted,
+            steps=options.steps,
+            teacher={"second_opinion": options.second_opinion},
+        )
         cells = {"clear": (clear, source), "fog": (foggy, source), "fog, adapted": (foggy, adapted)}
         scores = "; ".join(f"{name} {hf_daod.evaluate(*pair).AP50:.1f}" for name, pair in cells.items())
         print(f"{family} AP50: {scores}; in {time.process_time() - start:.0f} CPU s", flush=True)

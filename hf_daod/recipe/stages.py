@@ -199,10 +199,8 @@ class Stages:
         )
         key = {role: record.inputs[role].parts for role in ("target", "labeller") if role in record.inputs}
         labels = labels_of(load, target, record.classes, recipe.class_map, self.folder.labels, key)
-        self.datasets, self.labeller_knows = (
-            {**self.datasets, "target": WithDetections(target, labels.found)},
-            labels.known,
-        )
+        self.datasets = {**self.datasets, "target": WithDetections(target, labels.found)}
+        self.labeller_knows = labels.known
 
     @explaining_memory()
     def run(self) -> None:
