@@ -60,7 +60,7 @@ def compare_calls(model: Path, frame: Path, calls: int) -> None:
     ours, stock = medians = [np.median(each[WARM_UP:], axis=0) for each in costs.values()]
     print(f"Medians of {calls} calls on an input of {predictor.preprocessing.resized(image.size[::-1])}:")
     for name, (wall, cpu, faults) in zip(contestants, medians, strict=True):
-        print(f"{name:<15}{1000 * wall:9.1f} ms{1000 * cpu:9.1f} ms of CPU{faults:9,.0f} page faults")
+        print(f"{name:<15}{1000 * wall:9.1f} ms{1000 * cpu:9.1f} ms of CPU{faults:12,.0f} page faults")
     print(f"The pipeline takes {stock[0] / ours[0]:.2f}x as long, and {stock[1] / ours[1]:.2f}x the CPU time")
     mine = hf_daod.Predictor(predictor, threshold=0)(image).scores[0]
     theirs = pipeline(image, threshold=0)[0]["score"]

@@ -29,7 +29,8 @@ class Workspace:
         self._count = pixels * _BYTES_PER_PIXEL // _BLOCK_BYTES if has_glibc() else 0
         self._blocks: list[np.ndarray] = []
         if self._count:
-            np.empty(_BLOCK_BYTES, np.uint8)  # for glibc to see it freed
+            self._take()
+            self._blocks.clear()  # these may have been mapped; the next come from the heap
             self._take()
             weakref.finalize(self, _give_back, self._blocks)
 

@@ -60,15 +60,16 @@ def main(model, data):
     before = settings()
     predictor = hf_daod.Predictor(model)
     predictor(np.zeros((96, 128, 3), np.uint8))
-    hf_daod.predict(model, next(Path(data).rglob("*.png")))
+    hf_daod.predict(predictor, next(Path(data).rglob("*.png")))
     hf_daod.evaluate(data, predictor)
     for name, value in settings().items():
         assert value == before[name], name
     assert kept_of_a_large_tensor() < LARGE / 4
 
     workspace = Workspace(800 * 1333)
-    faults = [faults_of_a_pass(workspace) for _ in range(6)]  # the first few touch new places
-    assert min(faults) < 0.01 * LARGE / resource.getpagesize(), faults
+    # Aligning a tensor leaves a scrap that splits the gap, until glibc's cache of seven scraps is full.
+    faults = [faults_of_a_pass(workspace) for _ in range(20)]
+    assert max(faults[-3:]) < 0.01 * LARGE / resource.getpagesize(), faults
     assert kept_of_a_large_tensor() < LARGE / 4
     held = resident()
     del workspace
@@ -78,3 +79,5 @@ def main(model, data):
 if __name__ == "__main__":
     gc.disable()  # for quicker imports
     main(*sys.argv[1:])
+    sys.stdout.flush()
+    os._exit(0)  # tearing the modules down would take a second

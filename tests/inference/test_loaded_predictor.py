@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import datasets
 import numpy as np
 import pytest
 import torch
@@ -84,6 +85,13 @@ def test_evaluate_takes_a_predictor(predictor, shapes):
     scores = hf_daod.evaluate(shapes, predictor)
     assert scores == hf_daod.evaluate(shapes, DETECTOR) and scores.AP50 > 0
     assert scores.per_class_AP50["ellipse"] == hf_daod.evaluate(shapes, Predictor(predictor, classes=["ellipse"])).AP50
+
+
+def test_labelled_images_in_memory_are_scored_as_a_dataset(predictor, pixels):
+    image = Image.fromarray(pixels.permute(1, 2, 0).numpy())
+    found = predictor(image)
+    rows = [{"image": image, "objects": {"bbox": found.boxes[:1].tolist(), "category": [found.names[0]]}}]
+    assert pytest.approx(100) == hf_daod.evaluate(datasets.Dataset.from_list(rows), predictor, box_format="xyxy").AP
 
 
 def test_classes_keep_their_own_detections(predictor, pixels, tmp_path, capsys):
