@@ -14,8 +14,9 @@ from hf_daod.models.preprocessing import Preprocessing
 class LazyImages(Images):
     """Its pixels are computed when first read. A student that learns on mosaics never reads the strong view."""
 
-    def __init__(self, compute: Callable[[], Tensor], sizes: tuple[Size, ...]) -> None:
-        vars(self).update(_compute=compute, sizes=sizes)
+    def __init__(self, pixels: Callable[[], Tensor] | Tensor, sizes: tuple[Size, ...]) -> None:
+        """`dataclasses.replace` gives finished pixels."""
+        vars(self).update({"_compute" if callable(pixels) else "pixels": pixels, "sizes": sizes})
 
     @cached_property
     def pixels(self) -> Tensor:  # type: ignore[override]

@@ -4,7 +4,7 @@ import itertools
 import logging
 import posixpath
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -94,26 +94,8 @@ def pseudo_label_files(path: str) -> list[Path]:
     return list(map(Path, [*run.name_files, *run.label_files]))
 
 
-class WithDetections(MappedDataset):
-    """Unlabelled images, each with the detections under its own name, if there are any.
-
-    Their boxes are relative to the image, and their labels are places among the detector's classes.
-    """
-
-    def __init__(self, images: Dataset, found: Mapping[str, Detections]) -> None:
-        super().__init__(images)
-        self.classes, self.category_ids, self._found = (), (), found
-
-    def _name_of(self, own: str) -> str | None:
-        return own if own in self._found else None
-
-    def mapped(self, record: Record) -> Record:
-        name = self._name_of(record.name)
-        return record if name is None else replace(record, external=self._found[name])
-
-
-class ExternallyLabelled(WithDetections):
-    """With those of `--pseudo_labels`, by the name that ends like the image's own. YOLO's names have no suffix."""
+class ExternallyLabelled(MappedDataset):
+    """Unlabelled images, each with the detections of the name that ends like its own. YOLO's names have no suffix."""
 
     def __init__(
         self, images: Dataset, path: str, classes: Sequence[str], class_map: ClassMap, threshold: float = 0
@@ -125,7 +107,8 @@ class ExternallyLabelled(WithDetections):
         for name, own in found.items():
             labels = table[own.labels]
             found[name] = replace(own, labels=labels).only((labels != NO_CLASS) & (own.scores > threshold))
-        super().__init__(images, found)
+        super().__init__(images)
+        self.classes, self.category_ids, self._found = (), (), found
         self._by_last_part = grouped((name.rpartition("/")[2], name) for name in found)
         self._compare(images)
 
@@ -160,3 +143,7 @@ class ExternallyLabelled(WithDetections):
             first, second = map(self._shown, names[:2])
             raise UserError(f"In --pseudo_labels {self.path}, both {first} and {second} could be {own}. Keep one.")
         return names[0] if names else None
+
+    def mapped(self, record: Record) -> Record:
+        name = self._name_of(record.name)
+        return record if name is None else replace(record, external=self._found[name])

@@ -3,22 +3,22 @@
 import itertools
 import json
 import logging
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import xxhash
 
 from hf_daod import distributed
 from hf_daod.core.errors import UserError
 from hf_daod.core.files import explaining_writes, write_text
 from hf_daod.core.grouping import batched
-from hf_daod.core.records import CONFIDENT, Dataset, Detections, Record
-from hf_daod.data.classes import NO_CLASS, ClassMap, label_table
+from hf_daod.core.records import CONFIDENT, PLACEHOLDER, Dataset, Detections, Record
+from hf_daod.data.classes import NO_CLASS, ClassMap, MappedDataset, label_table
 from hf_daod.data.cleaning import box_areas
 from hf_daod.data.images import UnreadableImage
 from hf_daod.inference.predictor import Result, detect
@@ -31,10 +31,19 @@ _IMAGES_AT_A_TIME = 64  # for each process, between writes
 _REPORTS = 10  # of progress
 
 
-@dataclass(frozen=True)
-class Labels:
-    known: list[bool]  # for each of the detector's classes, whether the labeller has it
-    found: dict[str, Detections]  # by image name, with relative boxes
+def _image_name(record: Record) -> str:
+    """A table's rows may share a name, as the frames of two cameras do. A file's path is its own."""
+    return f"{record.name} {xxhash.xxh3_64_hexdigest(record.image)}" if isinstance(record.image, bytes) else record.name
+
+
+class LabelledTarget(MappedDataset):
+    def __init__(self, images: Dataset, known: list[bool], found: dict[str, Detections]) -> None:
+        """`known` says for each class whether the labeller has it. Boxes are relative."""
+        super().__init__(images)
+        self.classes, self.category_ids, self.known, self._found = (), (), known, found
+
+    def mapped(self, record: Record) -> Record:
+        return replace(record, external=self._found.get(_image_name(record)))
 
 
 def on_common_scale(scores: np.ndarray, threshold: float) -> np.ndarray:
@@ -78,9 +87,16 @@ def _label(
 ) -> None:
     """All processes share the images after the first `done`."""
     rank, processes, reported = distributed.rank(), distributed.world_size(), 0
+    files: set[str] = set()
     for records in batched(itertools.islice(target, done, None), _IMAGES_AT_A_TIME * processes):
+        for name in (record.name for record in records if not isinstance(record.image, bytes)):
+            if name in files:
+                raise UserError(f"--labeller needs a name of its own for each image of --target, but {name} repeats.")
+            files.add(name)
         results = _readable_results(labeller, preprocessing, records[rank::processes])
-        shares = distributed.gather([[each.record.name, _rows(each, table, labeller.threshold)] for each in results])
+        shares = distributed.gather(
+            [[_image_name(each.record), _rows(each, table, labeller.threshold)] for each in results]
+        )
         done += len(records)
         distributed.on_main(partial(_append, path, {"done": done, "images": list(itertools.chain(*shares))}))
         if done - reported >= (target.size or done) / _REPORTS:
@@ -89,29 +105,30 @@ def _label(
     distributed.on_main(lambda: _append(path, None))
 
 
-def labels_of(
+def labelled_target(
     load: Callable[[], tuple[Any, Preprocessing]],
     target: Dataset,
     classes: Sequence[str],
     class_map: ClassMap,
     path: Path,
     key: Any,
-) -> Labels:
+) -> LabelledTarget:
     """From the file if it is whole and has this `key`, which is plain JSON. Otherwise the labeller completes it."""
     entries = distributed.on_main(lambda: list(_entries(path, key)))
     if not entries or entries[-1] is not None:
         labeller, preprocessing = load()
         table = label_table("--labeller", labeller.classes, classes, class_map, warn=False)
         known = np.isin(range(len(classes)), table).tolist()
-        if lacking := [name for name, has in zip(classes, known, strict=True) if not has]:
+        if lacking := [name for name, has in zip(classes, known, strict=True) if not has and name != PLACEHOLDER]:
             logger.warning("--labeller lacks %s, so those are adapted without it.", ", ".join(lacking))
-        logger.info("--labeller is a %s. Its boxes count from a score of %g.", labeller.title, labeller.threshold)
+        logger.info(
+            "--labeller is a %s. Its boxes count from a score of %g, on all of --target.",
+            labeller.title,
+            labeller.threshold,
+        )
         entries = entries or [{"key": key, "known": known, "done": 0}]
         distributed.on_main(lambda: write_text(path, "".join(json.dumps(entry) + "\n" for entry in entries)))
         _label(labeller, preprocessing, table, target, entries[-1]["done"], path)
         entries = distributed.on_main(lambda: list(_entries(path, key)))
-    images = [image for entry in entries[1:-1] for image in entry["images"]]
-    uses = Counter(name for name, _ in images)
-    if repeated := [name for name, count in uses.items() if count > 1]:
-        raise UserError(f"--labeller needs a name of its own for each image of --target, but {repeated[0]} repeats.")
-    return Labels(entries[0]["known"], {name: Detections.from_rows(rows) for name, rows in images})
+    found = {name: Detections.from_rows(rows) for entry in entries[1:-1] for name, rows in entry["images"]}
+    return LabelledTarget(target, entries[0]["known"], found)

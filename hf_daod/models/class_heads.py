@@ -7,11 +7,23 @@ from typing import Any
 import torch
 from torch import nn
 
+from hf_daod.core.errors import UserError
+
 _CLASS_PRIOR = -math.log(99)  # a probability of 0.01
 
 
 def label_fields(classes: Sequence[str]) -> dict[str, Any]:
     return {"id2label": dict(enumerate(classes)), "label2id": {name: i for i, name in enumerate(classes)}}
+
+
+def class_names(config: Any) -> tuple[str, ...]:
+    names = config.id2label
+    if sorted(names) != list(range(len(names))):
+        raise UserError(
+            f"The id2label in the model's config.json must number its {len(names)} classes from 0 without gaps, as "
+            "the rows of its class head are. Correct it."
+        )
+    return tuple(names[label] for label in range(len(names)))
 
 
 def new_class_head(width: int, classes: int) -> nn.Linear:

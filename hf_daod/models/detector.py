@@ -18,7 +18,7 @@ from torch.utils.checkpoint import checkpoint
 from hf_daod.core.records import CONFIDENT
 from hf_daod.core.structures import Images, Predictions, Size
 from hf_daod.models import backbone, norms
-from hf_daod.models.class_heads import label_fields, replace_rows
+from hf_daod.models.class_heads import class_names, label_fields, replace_rows
 from hf_daod.models.preprocessing import Preprocessing, size_rule
 from hf_daod_kernels import Backend
 
@@ -116,8 +116,7 @@ class Detector(nn.Module, ABC):
 
     @property
     def classes(self) -> tuple[str, ...]:
-        names = self.stock.config.id2label
-        return tuple(names[i] for i in range(len(names)))
+        return class_names(self.stock.config)
 
     def replace_classes(self, classes: Sequence[str], old_rows: Sequence[int | None]) -> None:
         """Class i keeps the weights of row `old_rows[i]`, or with None starts afresh."""

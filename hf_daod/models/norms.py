@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import increment_version
 
 from hf_daod.models.cpu_operators import finish
 from hf_daod.models.prepared import shared_unless_trained
@@ -61,6 +62,7 @@ def scale_and_shift(conv: Any, norm: Any) -> tuple[Tensor, Tensor]:
 
 def convolve_and_norm(x: Tensor, conv: Any, norm: Any, residual: Tensor | None = None, relu: bool = False) -> Tensor:
     if not can_fold(norm):
+        increment_version(norm.running_var)  # a live norm changes its statistics without
         return finish(norm(dense(conv, x)), residual, relu)
     scale, shift = scale_and_shift(conv, norm)
     if scale.requires_grad:

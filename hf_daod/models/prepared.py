@@ -34,8 +34,7 @@ def weights_changed() -> None:
 
 
 def _state(sources: list[Tensor]) -> tuple[Any, ...]:
-    changes = _changes if any(isinstance(source, torch.nn.Parameter) for source in sources) else 0
-    return changes, *((source.data_ptr(), source._version) for source in sources)
+    return _changes, *((source.data_ptr(), source._version) for source in sources)
 
 
 def tracks_gradients(*tensors: Tensor | None) -> bool:

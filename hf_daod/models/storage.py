@@ -19,6 +19,7 @@ from transformers.utils import cached_file
 from hf_daod.core.errors import UserError
 from hf_daod.core.records import PLACEHOLDER
 from hf_daod.models import runtime
+from hf_daod.models.class_heads import class_names
 from hf_daod.models.detector import Detector, Execution
 from hf_daod.models.families.catalog import FAMILIES, as_detector, family_of
 from hf_daod.models.loaded import own_copy, processor_of, stock_of
@@ -225,8 +226,7 @@ def _for_inference(
         detector = as_detector(stock, execution=Execution(attention))
         detector.prepare_for(preprocessing := preprocessing_of(processor, name))
         return detector.eval().requires_grad_(False), preprocessing
-    names = stock.config.id2label
-    classes = prompts if kind in ZERO_SHOT else [names[label] for label in range(len(names))]
+    classes = prompts if kind in ZERO_SHOT else class_names(stock.config)
     other = ZERO_SHOT.get(kind, StockDetector)(stock, processor, classes)
     if attention_blocks(stock):
         use_fast_attention(stock, attention)

@@ -41,6 +41,7 @@ def _begin(
     record.mirror = mirrors_by_names(recipe.mirror, detector.classes)
     if record.mirror and recipe.mirror == "auto" and recipe.model is not None:
         asked = as_detector(copy.deepcopy(detector.stock), execution=Execution(recipe.attention))
+        asked.prepare_for(preprocessing)
         familiar = datasets["source" if "source" in datasets else "target"]
         record.mirror = mirrors_by_answers(asked.to(device).eval(), preprocessing, familiar, recipe.seed)
     folder.labels.unlink(missing_ok=True)

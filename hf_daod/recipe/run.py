@@ -16,6 +16,7 @@ from hf_daod.core.run_folder import START, RunFolder
 from hf_daod.evaluation.tables import score_table
 from hf_daod.inference.shrinking import warn_of_shrinking
 from hf_daod.models import runtime
+from hf_daod.models.detector import Detector
 from hf_daod.models.storage import family_at, load_preprocessing
 from hf_daod.recipe import inputs
 from hf_daod.recipe.beginning import begin_or_continue
@@ -63,6 +64,12 @@ def _show(summary: dict[str, Any], folder: RunFolder) -> None:
             print(f"{title}: {path}")
 
 
+def _family(model: str, stored: RunRecord | None, folder: RunFolder) -> type[Detector]:
+    """A run that has trained goes by its own copies, since `model` may be gone."""
+    copies = (folder.stage(START), folder.model) if stored and stored.has_trained(folder) else ()
+    return family_at(next((path for path in copies if path.exists()), model))
+
+
 def run(recipe: Recipe, objects: Mapping[str, Any] = inputs.NO_OBJECTS) -> dict[str, Any]:
     """Gives the summary. `objects` has the `datasets` objects that the recipe's locations stand for."""
     recipe.require_inputs()
@@ -71,10 +78,7 @@ def run(recipe: Recipe, objects: Mapping[str, Any] = inputs.NO_OBJECTS) -> dict[
     if stored := distributed.on_main(partial(RunRecord.read, folder)):
         recipe = stored.with_kept_defaults(recipe)
     if recipe.model is not None:
-        begun = stored and stored.has_trained(folder)  # then --model may be gone
-        recipe = recipe.suited_to(
-            distributed.on_main(partial(family_at, folder.stage(START) if begun else recipe.model))
-        )
+        recipe = recipe.suited_to(distributed.on_main(partial(_family, recipe.model, stored, folder)))
     if recipe.push_to_hub is not None:
         distributed.on_main(partial(check_access, recipe.push_to_hub, recipe.public))
     with accelerator.local_main_process_first():  # it fills the caches

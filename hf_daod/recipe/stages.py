@@ -14,12 +14,11 @@ from hf_daod.batches.loader import Loader
 from hf_daod.core.files import remove_drafts
 from hf_daod.core.records import Dataset
 from hf_daod.core.run_folder import LAST, START, RunFolder
-from hf_daod.data.external_labels import WithDetections
 from hf_daod.evaluation.scoring import precision_recall, score
 from hf_daod.evaluation.tables import as_json
 from hf_daod.inference.validation import truths_and_detections
 from hf_daod.label_free.judge import Judge
-from hf_daod.label_free.labeller import labels_of
+from hf_daod.label_free.labeller import labelled_target
 from hf_daod.label_free.selection import Selector
 from hf_daod.label_free.survey import Survey, SurveyOptions
 from hf_daod.label_free.surveying import take_survey
@@ -193,14 +192,11 @@ class Stages:
 
     def _take_labels(self, labeller: str) -> None:
         recipe, record, target = self.recipe, self.record, self.datasets["target"]
-        names = [name for name in record.classes if name != "N/A"]  # the gaps in COCO's numbering
-        load = partial(
-            load_for_inference, labeller, recipe.attention, str(self.accelerator.device), names, "--labeller"
-        )
+        device = str(self.accelerator.device)
+        load = partial(load_for_inference, labeller, recipe.attention, device, record.classes, "--labeller")
         key = {role: record.inputs[role].parts for role in ("target", "labeller") if role in record.inputs}
-        labels = labels_of(load, target, record.classes, recipe.class_map, self.folder.labels, key)
-        self.datasets = {**self.datasets, "target": WithDetections(target, labels.found)}
-        self.labeller_knows = labels.known
+        labelled = labelled_target(load, target, record.classes, recipe.class_map, self.folder.labels, key)
+        self.datasets, self.labeller_knows = {**self.datasets, "target": labelled}, labelled.known
 
     @explaining_memory()
     def run(self) -> None:

@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 
 from hf_daod.core.errors import UserError
-from hf_daod.core.records import Detections
-from hf_daod.data.external_labels import ExternallyLabelled, WithDetections, pseudo_label_files
+from hf_daod.data.external_labels import ExternallyLabelled, pseudo_label_files
 from hf_daod.data.opening import open_dataset
 from tests.miniatures import save_image
 
@@ -102,9 +101,3 @@ def test_images_of_one_stem_are_told_apart_only_by_folders(tmp_path):
         read(tmp_path / "flat", {}, images=images)
     found = read(tmp_path / "apart", {"labels/a.txt": None, "labels/right/a.txt": ROW}, images=images)
     assert found["left/a.png"] is None and len(found["right/a.png"]) == 1
-
-
-def test_detections_in_memory_go_to_the_image_of_exactly_their_name(tmp_path):
-    own = Detections.from_rows([[*CORNERS, 0, 0.5]])
-    dataset = WithDetections(write(tmp_path, {}, ("a.png", "sub/a.png")), {"a.png": own})
-    assert [record.external for record in dataset] == [own, None]

@@ -3,13 +3,13 @@ all:
   batch_size: 8
   image_size: 800
   max_image_size: 1333
-  classes: [person, rider, car, truck, bus, train, motorcycle, bicycle]
   class_map: {pedestrian: person, motor: motorcycle, bike: bicycle}  # for BDD100k converted to COCO
   score_classes: [person, rider, car, truck, bus, motorcycle, bicycle]
   source_options: {fog: 0}
   target_options: {filter: timeofday=daytime}
   val_options: {filter: timeofday=daytime}
 source_only:
+  classes: &classes [person, rider, car, truck, bus, train, motorcycle, bicycle]
   schedule: {epochs: 80, drop_at: 0.75}
   source_view: {largest_side: 672}
 mean_teacher:
@@ -20,6 +20,7 @@ dru:
   teacher: {alpha: 0.9996}
   dru: {mask_block: 64}
 mrt:
+  classes: *classes
   source_schedule: {epochs: 80, drop_at: 0.75}
   source_view: {largest_side: 672}
   mae_schedule: {epochs: 20, drop_at: null, learning_rate: 2.0e-5}

@@ -3,12 +3,12 @@ all:
   batch_size: 8
   image_size: 800
   max_image_size: 1333
-  classes: &classes [person, rider, car, truck, bus, train, motorcycle, bicycle]
   score_classes: *classes
   source_options: {fog: 0}
   target_options: {fog: 0.02}
   val_options: {fog: 0.02}
 source_only:
+  classes: &classes &classes [person, rider, car, truck, bus, train, motorcycle, bicycle]
   schedule: {epochs: 80, drop_at: 0.75}
   source_view: {largest_side: 672}
 mean_teacher:
@@ -19,6 +19,7 @@ dru:
   teacher: {alpha: 0.999}
   dru: {mask_block: 64}
 mrt:
+  classes: *classes
   source_schedule: {epochs: 50, drop_at: 0.8}
   source_view: {largest_side: 672}
   mae_schedule: {epochs: 40, drop_at: 0.75}

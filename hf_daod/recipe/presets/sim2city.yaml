@@ -3,12 +3,12 @@ all:
   batch_size: 8
   image_size: 800
   max_image_size: 1333
-  classes: [car, motorcycle, person]
   class_map: {motorbike: motorcycle}
   score_classes: [car]
   target_options: {fog: 0}
   val_options: {fog: 0}
 source_only:
+  classes: &classes [car, motorcycle, person]
   schedule: {epochs: 25, drop_at: 0.8}
   source_view: {largest_side: 672}
 mean_teacher:
@@ -19,6 +19,7 @@ dru:
   teacher: {alpha: 0.999}
   dru: {mask_block: 64}
 mrt:
+  classes: *classes
   source_schedule: {epochs: 50, drop_at: 0.8}
   source_view: {largest_side: 672}
   mae_schedule: {epochs: 40, drop_at: 0.5}

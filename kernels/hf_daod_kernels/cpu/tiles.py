@@ -165,7 +165,7 @@ def transform_tiles(
     `shape` is images, tile rows, tile columns, and channels, which are a multiple of `LANES`.
     """
     images, rows, columns, channels = shape
-    spare, threads = torch.zeros(2, channels, dtype=torch.float32), torch.get_num_threads()
+    spare, threads = torch.zeros(2, channels, dtype=torch.float32, device="cpu"), torch.get_num_threads()
     zeros, waste = spare.data_ptr(), spare.data_ptr() + 4 * channels
     parts = min(channels // LANES, threads // math.gcd(threads, images))
     job = _Job(0, images, rows, columns, channels // LANES, parts, zeros, waste, zeros, relu)

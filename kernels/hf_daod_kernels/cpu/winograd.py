@@ -2,16 +2,15 @@
 
 A convolution is a product of polynomials. Evaluated at six points along each axis, a tile of 6 x 6 pixels and the
 kernel multiply cell by cell, which over all channels is 36 matrix products. Such values are a "spectrum" here.
-All tensors are float32 on the CPU, maps and kernels have their channels last, the stride is 1 and the padding 1.
+All tensors are float32 on the CPU, maps and kernels have their channels last, which are a multiple of 16, and both
+the stride and the padding are 1.
 """
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from hf_daod_kernels.cpu.tiles import LANES, Matrix, Tiling, transform_tiles
-
-__all__ = ["LANES", "convolve", "gradients", "kernel_spectrum", "tile_count"]
+from hf_daod_kernels.cpu.tiles import Matrix, Tiling, transform_tiles
 
 _STEP, _SIDE = 4, 6  # of a tile's output and of its input
 _POINTS = (0, 0.625, -0.625, 1.5, -1.5)  # and infinity. These round several times less than 0, ±1 and ±2.
@@ -35,11 +34,6 @@ def _grid(maps: Tensor) -> tuple[int, int, int]:
     return maps.shape[0], -(-maps.shape[2] // _STEP), -(-maps.shape[3] // _STEP)
 
 
-def tile_count(maps: Tensor) -> int:
-    images, rows, columns = _grid(maps)
-    return images * rows * columns
-
-
 def _spectrum(matrix: Matrix, maps: Tensor, margin: int) -> Tensor:
     """(36, tiles, channels)."""
     shape = (*_grid(maps), maps.shape[1])
@@ -54,7 +48,7 @@ def _tiles_of(spectrum: Tensor, maps: Tensor) -> tuple[Tiling, tuple[int, ...]]:
 
 
 def _new_maps(*shape: int) -> Tensor:
-    return torch.empty(shape, dtype=torch.float32, memory_format=torch.channels_last)
+    return torch.empty(shape, dtype=torch.float32, device="cpu", memory_format=torch.channels_last)
 
 
 def kernel_spectrum(weight: Tensor) -> Tensor:
