@@ -13,6 +13,7 @@ import hashlib
 import json
 import os
 import re
+import sys
 import tempfile
 import threading
 from contextlib import ExitStack, contextmanager, suppress
@@ -140,6 +141,8 @@ class LoopbackHub:
         }
         with ExitStack() as stack:
             stack.enter_context(mock.patch.object(hf_api.api, "endpoint", self.url))
+            if "transformers.utils.hub" in sys.modules:  # it keeps a client of its own
+                stack.enter_context(mock.patch("transformers.utils.hub._hf_api", None))
             stack.enter_context(mock.patch.multiple(constants, **settings))
             stack.enter_context(mock.patch.dict(os.environ, self.env | {"HF_TOKEN": token or ""}, clear=True))
             stack.callback(close_session)

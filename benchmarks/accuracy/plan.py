@@ -27,7 +27,7 @@ METHODS = {
 VARIANTS = {
     "no second opinion": Row("dru", {"teacher": {"second_opinion": "none"}}),
     "no AdaBN": Row("dru", {"teacher": {"calibrate": False}}),
-    "10x rate": Row("dru", {"schedule": {"learning_rate": 10 * DruRecipe().schedule.learning_rate}}),
+    "10x rate": Row("dru", {"schedule": {"rate_factor": 10 * DruRecipe().schedule.rate_factor}}),
     "10x steps": Row("dru", times_the_steps=10),
 }
 ROWS = METHODS | VARIANTS

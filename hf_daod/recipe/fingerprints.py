@@ -81,11 +81,13 @@ def of_files(model: str | None, pseudo_labels: str | None, labeller: str | None 
         if files := [path for pattern in _MODEL_FILES if own for path in Path(model_folder(own)).glob(pattern)]:
             prints[role] = Fingerprint({path.name: _digest_if_readable(path) for path in files})
     if pseudo_labels is not None:
-        with suppress(OSError):  # its reader says what is wrong with it
-            files = pseudo_label_files(pseudo_labels)
-            digests = [f"{path.name} {file_digest(path)}" for path in files]
-            whole = xxhash.xxh3_128_hexdigest(ascii(digests).encode())
-            prints["pseudo_labels"] = Fingerprint({"detections": file_digest(files[0]) if len(files) == 1 else whole})
+        with suppress(OSError, ValueError):  # its reader says what is wrong with it
+            digests = {str(path): file_digest(path) for path in pseudo_label_files(pseudo_labels)}
+            whole, *others = digests.values()
+            if others:
+                named = [(os.path.basename(path), digest) for path, digest in digests.items()]
+                whole = xxhash.xxh3_128_hexdigest(ascii(named).encode())
+            prints["pseudo_labels"] = Fingerprint({"detections": whole})
     return prints
 
 

@@ -57,7 +57,8 @@ def selector_of(survey):
 def scripted(*agreements, **steps):
     """The source detector agrees to 0.8."""
     verdicts = (Verdict(value, 0.41, ahead=7, groups=8) for value in agreements)
-    return Selector(lambda: SimpleNamespace(source=Verdict(0.8, 0.3), examine=lambda _: next(verdicts)), **steps)
+    judge = SimpleNamespace(source=Verdict(0.8, 0.3), examine=lambda _: next(verdicts), has_external=False)
+    return Selector(lambda: judge, **steps)
 
 
 def exports_the_source(output):
@@ -257,3 +258,13 @@ def test_self_training_helps_without_adabn(tmp_path):
     options = {"image_size": 144, "steps": 40, "batch_size": 4, "select": "last", "evaluate_every": 0}
     summary = adapt("dru", target=target, val=val, output=tmp_path / "run", teacher={"calibrate": False}, **options)
     assert summary["scores"]["after"]["AP50"] > summary["scores"]["before"]["AP50"] + 20
+
+
+@pytest.mark.parametrize("has_external", [False, True])
+def test_a_student_that_nears_external_labels_is_not_stopped(has_external):
+    verdicts = (Verdict(agreement, 0.3, drift="its boxes had vanished") for agreement in (0.1, 0.2, 0.3, 0.4))
+    judge = SimpleNamespace(source=Verdict(0.05, 0.3), examine=lambda _: next(verdicts), has_external=has_external)
+    selector = Selector(lambda: judge)
+    for step in range(1, 5):
+        selector.check(torch.nn.Identity(), step, 10)
+    assert selector.state.stopped is not has_external

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -21,6 +22,7 @@ from hf_daod.core.records import Detections
 from hf_daod.data.opening import open_dataset
 from hf_daod.evaluation.scoring import score
 from tests import miniatures, reference, runs
+from tests.families import tiny_stock
 from tests.runs import WITHOUT_NETWORK
 
 ROOT = Path(__file__).parents[2]
@@ -174,11 +176,14 @@ def test_the_documented_method_runs(shapes, tmp_path):
 def test_the_readmes_snippets_run(shapes, tmp_path, monkeypatch, capsys):
     readme = (ROOT / "README.md").read_text()
     monkeypatch.chdir(tmp_path)
-    shutil.copytree(reference.DETECTOR, "my_detector")
+    stock = tiny_stock("detr")  # a folder of the public model's name stands in for it
+    stock.config.id2label[1], stock.class_labels_classifier.bias.data[1] = "apple", 10
+    stock.save_pretrained("facebook/detr-resnet-50")
     Image.open(shutil.copytree(shapes / "images", "my_images") + "/00.png").save("my_images/photo.jpg")
-    main([*re.search(r"^hf-daod (.*)$", readme, re.MULTILINE)[1].split(), "--steps", "1", "--config", WITHOUT_NETWORK])
+    command = shlex.split(re.search(r"^hf-daod (.*)$", readme.replace("\\\n", ""), re.MULTILINE)[1], comments=True)
+    main([*command, "--steps", "1", "--image_size", "64", "--config", WITHOUT_NETWORK])
     exec(re.search(r"```python\n(.*?)```", readme, re.DOTALL)[1], {})
-    assert "'label': " in capsys.readouterr().out and Path("runs/mine/report.html").exists()
+    assert "'label': 'apple'" in capsys.readouterr().out and Path("runs/mine/report.html").exists()
 
 
 @pytest.mark.slow

@@ -16,7 +16,7 @@ from tests import reference
 from tests.families import FAMILIES, write_tiny
 from tests.runs import adapt, write_shapes
 
-ONE_OF_EACH_KIND = ("detr", "d_fine", "rf_detr")
+ONE_OF_EACH_KIND = ("detr", "rt_detr_v2", "rf_detr")
 STOCK_ONLY = """
 import json, sys
 sys.modules["hf_daod"] = sys.modules["hf_daod_kernels"] = None
@@ -82,7 +82,7 @@ def test_each_recipe_takes_finite_steps_and_stock_transformers_reads_the_export(
         np.testing.assert_allclose(ours.boxes[0], np.clip(box, 0, [121, 90] * 2), atol=0.01)
 
 
-@pytest.mark.parametrize("family", ["detr", "d_fine"])
+@pytest.mark.parametrize("family", ["detr", pytest.param("d_fine", marks=pytest.mark.slow)])
 def test_resuming_is_exact_and_accumulation_changes_only_rounding(family, shapes, tmp_path):
     options = {"model": write_tiny(family, tmp_path / "model"), "target": shapes, "config": "paper"}
     options |= {"teacher": {"threshold": 0.005, "alpha": 0.9}}
@@ -105,7 +105,11 @@ def test_a_labeller_teaches_a_blind_student_and_labels_once(shapes, tmp_path, mo
     labeller.replace_classes(["Triangle", "cloud", "rectangle"], [2, 1, 0])
     labeller.threshold = 0.02
     save_model(labeller.stock, preprocessing, tmp_path / "labeller")
-    options = {"model": write_tiny("d_fine", tmp_path / "student"), "target": shapes, "labeller": tmp_path / "labeller"}
+    options = {
+        "model": write_tiny("conditional_detr", tmp_path / "student"),
+        "target": shapes,
+        "labeller": tmp_path / "labeller",
+    }
     summary, labels = adapt("dru", tmp_path / "run", steps=2, **options), tmp_path / "run" / "stages" / "labeller.jsonl"
     assert summary["settings"]["labeller"] == "labeller" and "lacks ellipse" in caplog.text
     whole = labels.read_text()

@@ -157,6 +157,8 @@ def test_of_many_classes_only_the_highest_are_logged():
 def test_the_card_credits_only_what_shaped_the_export(selection, headline, adabn):
     summary = dict.fromkeys(("recipe", "threshold", "skipped_steps", "unreadable_images"), 0) | {
         "method": {"title": "DRU", "left_out": []},
+        "detector": {"title": "RT-DETR"},
+        "settings": {},
         "data": {"target": {"name": "fog", "format": "folder", "images": 4}},
         "stages": [{"name": "dru", "steps": 4, "chosen": {"norms": "stem"}}],
         "steps": 4,
@@ -166,4 +168,4 @@ def test_the_card_credits_only_what_shaped_the_export(selection, headline, adabn
         "classes": [],
         "versions": {},
     }
-    assert facts.headline(summary) == f"Deformable DETR {headline}" and ("AdaBN" in facts.overview(summary)) is adabn
+    assert facts.headline(summary) == f"RT-DETR {headline}" and ("AdaBN" in facts.overview(summary)) is adabn

@@ -16,7 +16,7 @@ SETUPS = (
     ("dru", "files", 2, 2),
 )
 KINDS = ("save", "stage", "step")
-QUICK = (0, 1, 2)
+QUICK = (0, 2)
 
 
 @pytest.mark.parametrize("seed", [pytest.param(n, marks=() if n in QUICK else pytest.mark.slow) for n in range(20)])

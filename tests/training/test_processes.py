@@ -78,7 +78,7 @@ def test_only_the_main_process_prints_and_writes(unbroken, recipe):
     assert "save" not in json_lines(run.notes / "moments.1")[0]
 
 
-@pytest.mark.parametrize("images", [1, 3])
+@pytest.mark.parametrize("images", [pytest.param(1, marks=pytest.mark.slow), 3])
 def test_each_validation_image_is_scored_once(nursery, short, tmp_path, images):
     val = shapes.write_labelled(tmp_path / "val", range(50, 50 + images))
     options = short | {"val": val, "steps": 1}
@@ -110,6 +110,7 @@ def test_a_run_resumes_on_another_number_of_processes(nursery, unbroken, recipe,
     assert_equivalent(tmp_path, whole, start)
 
 
+@pytest.mark.slow
 def test_uneven_separate_shards_resume_only_on_as_many_processes(nursery, unbroken, short, stream, tmp_path):
     options = short | stream | {"separate_shards": True}
     whole, run = unbroken(options, 2).output, tmp_path / "run"

@@ -3,12 +3,12 @@ all:
   batch_size: 8
   image_size: 800
   max_image_size: 1333
-  score_classes: *classes
+  score_classes: &classes [person, rider, car, truck, bus, train, motorcycle, bicycle]
   source_options: {fog: 0}
   target_options: {fog: 0.02}
   val_options: {fog: 0.02}
 source_only:
-  classes: &classes &classes [person, rider, car, truck, bus, train, motorcycle, bicycle]
+  classes: *classes
   schedule: {epochs: 80, drop_at: 0.75}
   source_view: {largest_side: 672}
 mean_teacher:
