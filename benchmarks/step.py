@@ -30,12 +30,14 @@ _SETTLING = 0.05  # seconds, in which the last contestant's threads stop spinnin
 _own: dict[str, Any] = {}  # of a contestant's process
 
 
-def _enter(task: str, setting: Setting, kernel: str, device: str, compile: bool) -> None:
+def _enter(task: str, setting: Setting, kernel: str, options: argparse.Namespace) -> None:
+    device, compile = options.device, options.compile
     batch = random_batch(setting, device)
     ours = kernel == "ours"
     step = our_step(task, setting, batch, device, compile) if ours else plain_step(task, setting, batch, kernel, device)
     _own.update(step=step, device=device)
-    step(True)  # warms up, and leaves DRU at the start of a window
+    for _ in range(options.warm_up):
+        step(True)  # which leaves DRU at the start of a window
 
 
 def _seconds(verdict: bool) -> float:
@@ -84,7 +86,7 @@ def compare(task: str, setting: Setting, kernel: str | None, options: argparse.N
         spawn = multiprocessing.get_context("spawn")
         processes = [stack.enter_context(ProcessPoolExecutor(1, spawn)) for _ in names]
         for process, name in zip(processes, names, strict=True):
-            process.submit(_enter, task, setting, name, options.device, options.compile).result()
+            process.submit(_enter, task, setting, name, options).result()
         times, rates = np.zeros((len(groups), len(names))), []
         for row, verdicts in zip(times, groups, strict=True):
             for verdict in verdicts:
@@ -113,6 +115,7 @@ def main() -> None:
     parser.add_argument("--compile", action="store_true", help="ours with torch.compile")
     parser.add_argument("--no_floor", dest="floor", action="store_false", help="saves a pass that counts products")
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--warm_up", type=int, default=4, help="steps; the heap grows during the first few")
     options = parser.parse_args()
     kernels = available_kernels(options.device) if options.kernels is None else options.kernels
 

@@ -23,7 +23,7 @@ def pytest(title: str, selection: str, rehearsal: bool) -> Check:
 
 
 def step_benchmark(title: str, batch_size: int, flags: str, rehearsal: bool) -> Check:
-    size = "--device cpu --sizes demo --no_floor --rounds 1" if rehearsal else "--device cuda --sizes paper"
+    size = "--device cpu --sizes demo --no_floor --rounds 1 --warm_up 1" if rehearsal else "--device cuda --sizes paper"
     return module(f"{title} at batch {batch_size}", f"benchmarks.step {size} --batch_size {batch_size} {flags}")
 
 

@@ -52,5 +52,8 @@ GROUPS = 8  # of calibration images; the share on which a teacher leads says how
 BOXES_PER_OBJECT = 1.1  # at the export's threshold, for each of the reference, which leaves out the doubtful ones
 MOST_SIZE_DRIFT = 1.18  # of a box's sides, either way. Sound runs stay within 1.1, and harmful ones reach 1.3.
 MOST_COUNT_DRIFT = 4  # of the number of confident boxes, either way
+# With this lead in agreement, more confident boxes are only higher scores, which the export's threshold follows. DETR's
+# rise fivefold as it improves.
+LEAD_OVER_INFLATION = 0.15
 BOXES_TO_MISS_A_CLASS = 10  # a class with as many boxes has vanished when it keeps under one in so many
 BOXES_TO_SCORE_A_CLASS = 5  # one with a stray reference box or two would weigh as much as any other

@@ -81,7 +81,7 @@ class Judge:
     def _f1(self, images: Sequence[Detections], threshold: float) -> float:
         return precision_recall(self._truths, images, self._classes, threshold)[2] / 100
 
-    def _drift(self, sizes: list[float], has: np.ndarray, had: np.ndarray) -> str:
+    def _drift(self, sizes: list[float], has: np.ndarray, had: np.ndarray, lead: float) -> str:
         if not self._wanted.any():
             return "the source detector found nothing to compare it with"
         # What only the reference has is yet to be learnt, and what it lacks may be unlearnt.
@@ -91,7 +91,7 @@ class Judge:
         lost = (fewest >= constants.BOXES_TO_MISS_A_CLASS) & (has < fewest / constants.BOXES_TO_MISS_A_CLASS)
         if lost.any():
             return f"its boxes of {', '.join(self._classes[label] for label in np.flatnonzero(lost))} had vanished"
-        if has.sum() > most.sum() * constants.MOST_COUNT_DRIFT:
+        if has.sum() > most.sum() * constants.MOST_COUNT_DRIFT and lead < constants.LEAD_OVER_INFLATION:
             return "its boxes had multiplied"
         # True or external labels may correct the source detector's sizes, and the reference has those too.
         if all(max(size, 1 / size) > constants.MOST_SIZE_DRIFT for size in sizes):
@@ -105,9 +105,10 @@ class Judge:
         least = min(threshold, self._confident) if self.has_external else self._confident
         has, had = self._counts([each.above(least) for each in found]), self._counts(self._plain)
         sizes = [_size_ratio([each.above(threshold) for each in found], own) for own in (self._plain, self._objects)]
-        drift = self._drift(sizes, has, had)
+        agreement = self._agreement(found)
+        drift = self._drift(sizes, has, had, agreement - self.source.agreement)
         if not drift and self._f1(found, threshold) < self._source_f1 - constants.F1_TOLERANCE:
             drift = "its confident boxes matched the reference less well than the source detector's"
         lead, count = self._agreement_by_group(found) - self._source_groups, float(has.sum() / max(1, had.sum()))
         ahead, groups = int((lead > 0).sum()), int(np.isfinite(lead).sum())
-        return Verdict(self._agreement(found), threshold, sizes[0], count, ahead, groups, drift)
+        return Verdict(agreement, threshold, sizes[0], count, ahead, groups, drift)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import increment_version
 
-from hf_daod.models.cpu_operators import finish
+from hf_daod.models.cpu_operators import finish, serves
 from hf_daod.models.prepared import shared_unless_trained
 from hf_daod.models.products import convolve, dense
 
@@ -65,6 +65,12 @@ def convolve_and_norm(x: Tensor, conv: Any, norm: Any, residual: Tensor | None =
         increment_version(norm.running_var)  # a live norm changes its statistics without
         return finish(norm(dense(conv, x)), residual, relu)
     scale, shift = scale_and_shift(conv, norm)
+    output_pixels = x.numel() // (x.shape[1] * conv.stride[0] * conv.stride[1])
+    if serves(x) and conv.weight[0].numel() > 8 * output_pixels:
+        # On a small map, scaling the output in every pass costs a CPU less than scaling the weight once an update.
+        return finish(
+            torch.addcmul(shift[:, None, None], convolve(x, conv, conv.weight, None), scale[:, 0]), residual, relu
+        )
     if scale.requires_grad:
         return convolve(x, conv, conv.weight * scale, shift, residual, relu)
     return convolve(x, conv, conv.weight, shift, residual, relu, scale)

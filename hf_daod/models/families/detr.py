@@ -16,7 +16,7 @@ _REFERENCE_LIMIT = 1e-5  # how near transformers lets a reference come to 0 and 
 
 
 class _DenseDetr(StockPass):
-    learning_rate = 5e-5  # half of the published rate, which is for a batch of 64 and a new transformer
+    learning_rate = 2e-5  # the published 1e-4 is for a batch of 64. Taught at that rate, DETR bred duplicates.
 
     def __init__(self, stock: Any, *options: Any, **named: Any) -> None:
         super().__init__(stock, *options, **named)

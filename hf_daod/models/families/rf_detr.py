@@ -16,7 +16,7 @@ class RfDetr(FixedSize):
     title = "RF-DETR"
     citation = "Robinson et al. RF-DETR: Neural Architecture Search for Real-Time Detection Transformers. 2025."
     processor = "RfDetrImageProcessor"
-    learning_rate = 1e-4
+    learning_rate = 5e-5  # half of the published rate, which is for larger batches
 
     def __init__(self, stock: Any, *options: Any, **named: Any) -> None:
         super().__init__(stock, *options, **named)

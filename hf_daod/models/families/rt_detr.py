@@ -18,7 +18,7 @@ class RtDetr(FixedSize):
     title = "RT-DETR"
     citation = "Zhao et al. DETRs Beat YOLOs on Real-time Object Detection. CVPR 2024."
     processor = "RTDetrImageProcessor"
-    learning_rate = 1e-4
+    learning_rate = 5e-5  # half of the published rate, which is for larger batches
 
     def __init__(self, stock: Any, *options: Any, **named: Any) -> None:
         super().__init__(stock, *options, **named)
