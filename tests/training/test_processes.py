@@ -5,8 +5,9 @@ import signal
 
 import pytest
 
+from tests.families import write_tiny
 from tests.training import shapes
-from tests.training.results import assert_equivalent, assert_identical, json_lines, steps, summary
+from tests.training.results import assert_equivalent, assert_identical, assert_same_tensors, json_lines, steps, summary
 
 
 @pytest.fixture(params=["dru", "mrt"])
@@ -122,3 +123,16 @@ def test_uneven_separate_shards_resume_only_on_as_many_processes(nursery, unbrok
     assert "--separate_shards on 2 processes" in nursery.run(options).error
     nursery.run(options, 2).succeeded()
     assert_identical(run, whole)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["detr", "d_fine", "rf_detr"])
+def test_other_families_train_alike_on_two_processes_and_resume_exactly(nursery, mrt, tmp_path, family):
+    options = mrt | {"model": write_tiny(family, tmp_path / "model"), "stages": "teaching", "steps": 3}
+    options |= {"teacher.threshold": 0.1, "schedule.learning_rate": 1e-5}
+    one, two, resumed = (tmp_path / name for name in ("one", "two", "resumed"))
+    for output, processes, length in ((one, 1, 3), (two, 2, 3), (resumed, 2, 2), (resumed, 2, 3)):
+        nursery.run(options | {"output": output, "steps": length}, processes).succeeded()
+    for ours, theirs in zip(steps(two), steps(one), strict=True):
+        assert ours["loss/total"] == pytest.approx(theirs["loss/total"], rel=1e-3)
+    assert_same_tensors(resumed / "model/model.safetensors", two / "model/model.safetensors")
