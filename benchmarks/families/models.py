@@ -82,7 +82,11 @@ USUAL = {
         (640, 640),
     ),
     "rf_detr": (
-        {"backbone_config": _vit(patch_size=16, image_size=384, out_indices=[3, 6, 9, 12])}
+        {
+            "backbone_config": _vit(
+                hidden_size=384, num_attention_heads=6, patch_size=16, image_size=384, out_indices=[3, 6, 9, 12]
+            )
+        }
         | {"decoder_layers": 2, "decoder_n_points": 2},
         (384, 384),
     ),

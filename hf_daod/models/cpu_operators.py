@@ -20,6 +20,9 @@ ROWS_IN_CACHE = 2048
 # Winograd's transforms cost more than they save on fewer channels, and its larger kernel does on fewer pixels.
 _WINOGRAD_CHANNELS, _WINOGRAD_PIXELS = 64, 256
 _CHANNELS_AT_A_TIME = 16
+# With AVX2 and many rows of such a width, oneDNN's 1 x 1 convolution is a tenth ahead of BLAS. On wider rows it can
+# fall to a third of its rate.
+_DEEP_PRODUCTS = (1024, 2048)
 
 Pair = tuple[int, int]
 Gradients = tuple[Tensor | None, ...]  # of the input and the weight
@@ -167,13 +170,19 @@ class Product(Operator):
         return Convolution(self.weight[..., None, None], (1, 1), (0, 0))
 
     def __call__(self, x: Tensor, bias: Tensor | None, residual: Tensor | None, relu: bool) -> Tensor:
-        if _blas_keeps_up():  # then oneDNN's 1 x 1 convolution is faster than both
-            maps = x.view(1, -1, 1, x.shape[-1]).permute(0, 3, 1, 2)
-            y = self._as_convolution(maps, bias, None, relu and residual is None).permute(0, 2, 3, 1)
-            y = y.view(*x.shape[:-1], -1).detach()  # autograd lets nobody overwrite a view that a function gave
+        width, fuses_relu = x.shape[-1], relu and residual is None
+        if not _blas_keeps_up():
+            y = torch.ops.mkldnn._linear_pointwise(x, self.weight, bias, "relu" if fuses_relu else "none", [], "")
+        elif (
+            x.numel() >= ROWS_IN_CACHE * width
+            and width <= _DEEP_PRODUCTS[1]
+            and (fuses_relu or width >= _DEEP_PRODUCTS[0])
+        ):
+            maps = x.view(1, -1, 1, width).permute(0, 3, 1, 2)
+            y = self._as_convolution(maps, bias, None, fuses_relu).permute(0, 2, 3, 1).view(*x.shape[:-1], -1)
         else:
-            activation = "relu" if relu and residual is None else "none"
-            y = torch.ops.mkldnn._linear_pointwise(x, self.weight, bias, activation, [], "")
+            y = finish(F.linear(x, self.weight, bias), None, fuses_relu)
+        y = y.detach()  # autograd lets nobody overwrite a view that a function gave
         return y if residual is None else finish(y.add_(residual), None, relu)
 
     def gradients(self, grad: Tensor, x: Tensor, to_x: bool, to_weight: bool) -> Gradients:

@@ -35,7 +35,7 @@ def check(layer, x, with_residual, relu):
 
 
 @pytest.mark.parametrize(("with_residual", "relu"), [(False, False), (False, True), (True, False), (True, True)])
-@pytest.mark.parametrize(("rows", "inputs", "outputs"), [(3, 5, 7), (2500, 48, 96), (2500, 96, 40)])
+@pytest.mark.parametrize(("rows", "inputs", "outputs"), [(3, 5, 7), (2500, 48, 96), (2500, 96, 40), (1030, 1024, 8)])
 @pytest.mark.parametrize("blas_keeps_up", [False, True])
 def test_linear(rows, inputs, outputs, with_residual, relu, blas_keeps_up, monkeypatch):
     monkeypatch.setattr(cpu_operators, "_blas_keeps_up", lambda: blas_keeps_up)
