@@ -92,9 +92,9 @@ class Detector(nn.Module, ABC):
                 module.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     @property
-    @abstractmethod
     def network(self) -> Any:
         """The backbone proper: what a classifier was pretrained as."""
+        return self.stock.model.backbone.model
 
     @abstractmethod
     def parts(self) -> dict[Part, Iterable[nn.Module]]:

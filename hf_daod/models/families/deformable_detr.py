@@ -68,10 +68,6 @@ class DeformableDetr(Detector):
         self.backbone_channels = stock.model.backbone.intermediate_channel_sizes[-1]
         self._stem_names = [] if self.from_scratch else backbone.stem_names(self.network)
 
-    @property
-    def network(self) -> Any:
-        return self.stock.model.backbone.model
-
     def parts(self) -> dict[Part, Iterable[nn.Module]]:
         model = self.stock.model
         return {

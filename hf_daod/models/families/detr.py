@@ -23,10 +23,6 @@ class _DenseDetr(StockPass):
         self.levels, self.encoded_channels = 1, self.width
         self.backbone_channels = stock.model.input_projection.in_channels
 
-    @property
-    def network(self) -> Any:
-        return self.stock.model.backbone.model
-
     def parts(self) -> dict[Part, Iterable[nn.Module]]:
         model = self.stock.model
         return {

@@ -27,10 +27,6 @@ class RtDetr(FixedSize):
         self.encoded_channels = stock.config.encoder_hidden_dim
         stock.config.anchor_image_size = None  # the same anchors, at any size
 
-    @property
-    def network(self) -> Any:
-        return self.stock.model.backbone.model
-
     def parts(self) -> dict[Part, Iterable[nn.Module]]:
         model = self.stock.model
         return {
