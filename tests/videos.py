@@ -13,9 +13,9 @@ def write_video(path, pictures, times=None, codec="libx264", options=None, rotat
     """`times` are in seconds. `settings` are the codec's, such as `pix_fmt`."""
     path.parent.mkdir(parents=True, exist_ok=True)
     index_first = {"movflags": "faststart"} if path.suffix == ".mp4" else {}
-    with av.open(str(path), "w", container_options=index_first) as container:
+    with av.open(path, "w", container_options=index_first) as container:
         stream = container.add_stream(codec, rate, {"g": "10"} | (options or {}))
-        stream.height, stream.width = pictures[0].shape[:2]
+        stream.codec_context.height, stream.codec_context.width = pictures[0].shape[:2]
         tick = Fraction(1, rate if times is None else 1000)
         for name, value in ({"pix_fmt": "yuv420p", "time_base": tick, "thread_count": 1} | settings).items():
             setattr(stream.codec_context, name, value)

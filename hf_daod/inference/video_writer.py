@@ -17,7 +17,7 @@ class VideoWriter:
     """An MP4 file in which each picture stands at its own time, until the next one's."""
 
     def __init__(self, path: Path, size: tuple[int, int]) -> None:
-        self._container = av.open(str(path.absolute()), "w", "mp4")
+        self._container = av.open(path, "w", "mp4")
         stream = self._container.add_stream(_CODEC, options=_QUALITY[_CODEC])
         assert isinstance(stream, av.VideoStream)
         self._stream: av.VideoStream = stream

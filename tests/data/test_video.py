@@ -51,6 +51,13 @@ def test_the_right_frames_come_in_order_and_at_random(tmp_path, name, settings):
     assert sorted(numbers(shuffled)) == wanted
 
 
+def test_tags_that_are_no_unicode_are_passed_over(tmp_path):
+    path = write_video(tmp_path / "a%d.mkv", counting(5))
+    assert b"Lavf" in (content := path.read_bytes())
+    path.write_bytes(content.replace(b"Lavf", b"L\xe9\xff\xfe"))
+    assert numbers(frames(path, frame_rate=RATE)) == list(range(5))
+
+
 def test_a_variable_rate_gives_true_times_and_no_frame_twice(tmp_path):
     path = write_video(tmp_path / "a.mp4", counting(6), times=[0, 0.1, 0.2, 3, 3.05, 3.6])
     assert [(number_in(decode(each)), each.image.time) for each in frames(path, frame_rate=2)] == [

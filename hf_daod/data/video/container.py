@@ -28,7 +28,7 @@ class UnreadableVideo(UserError):
 def opened(path: Path) -> Iterator[tuple[InputContainer, VideoStream]]:
     """The file, and its largest moving picture."""
     try:
-        container = av.open(str(path), container_options=_OPTIONS, metadata_errors="ignore")
+        container = av.open(path, container_options=_OPTIONS)
     except OSError as error:
         raise UnreadableVideo(path, str(error.strerror)) from error
     except av.FFmpegError as error:
