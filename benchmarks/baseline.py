@@ -14,8 +14,8 @@ from hf_daod.inference.predictor import best_classes
 from hf_daod.inference.tta import suppressed
 from hf_daod.methods.mrt.discriminators import Discriminators
 from hf_daod.methods.mrt.mae_decoder import MaeDecoder, draw_visible
-from hf_daod.models.backbone import freeze_stem
-from hf_daod.models.losses import detection_loss
+from hf_daod.models.losses.detection import detection_loss
+from hf_daod.models.parts.backbone import freeze_stem
 
 
 @dataclass

@@ -16,7 +16,7 @@ from pathlib import Path
 import numpy as np
 
 from hf_daod.core.records import Dataset
-from hf_daod.data.images import decode
+from hf_daod.data.images.decoding import decode
 from hf_daod.data.opening import check_images, open_dataset
 from hf_daod.data.options import DataOptions
 

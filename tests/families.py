@@ -3,9 +3,9 @@
 import torch
 import transformers
 
-from hf_daod.models.class_heads import label_fields
 from hf_daod.models.families.catalog import FAMILIES, family_of
-from hf_daod.models.norms import batch_norms
+from hf_daod.models.parts.class_heads import label_fields
+from hf_daod.models.parts.norms import batch_norms
 from tests.kernels import detectors
 from tests.runs import CLASSES
 

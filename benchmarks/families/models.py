@@ -7,8 +7,8 @@ from typing import Any
 import torch
 import transformers
 
-from hf_daod.models.class_heads import label_fields
 from hf_daod.models.families.catalog import family_of
+from hf_daod.models.parts.class_heads import label_fields
 
 _MAPS = {"out_indices": [2, 3, 4]}
 _DECODER = {"d_model": 64, "num_queries": 20, "decoder_layers": 2, "decoder_ffn_dim": 128}

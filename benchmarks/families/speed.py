@@ -20,7 +20,7 @@ from benchmarks.families.models import USUAL, write_model
 from benchmarks.machine import describe
 from hf_daod.core.structures import Images, Targets
 from hf_daod.models import runtime
-from hf_daod.models.losses import detection_loss
+from hf_daod.models.losses.detection import detection_loss
 from hf_daod.models.prepared import weights_changed
 from hf_daod.models.storage import load_detector, load_model
 

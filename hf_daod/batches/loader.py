@@ -22,7 +22,7 @@ from hf_daod.batches.views import Sample, View, make_sample
 from hf_daod.core.errors import UserError
 from hf_daod.core.records import Dataset, Record
 from hf_daod.core.structures import Batch
-from hf_daod.data.images import UnreadableImage
+from hf_daod.data.images.decoding import UnreadableImage
 from hf_daod.models.preprocessing import Preprocessing
 
 Position = dict[str, Any]  # by stream: the batches drawn so far, and the dataset's cursor. Plain JSON.

@@ -13,7 +13,7 @@ from hf_daod.batches.mosaic import Mosaic
 from hf_daod.core.records import Detections, Record
 from hf_daod.core.structures import Size
 from hf_daod.data.cleaning import box_areas
-from hf_daod.data.images import decode
+from hf_daod.data.images.decoding import decode
 from hf_daod.models.preprocessing import Preprocessing, size_rule
 
 # Source-only training's sizes in the papers, in pixels. They scale with `View.largest_side`.

@@ -10,8 +10,8 @@ from hf_daod.commands.flags import call_with_flags
 from hf_daod.core.errors import UserError
 from hf_daod.core.files import atomic
 from hf_daod.data.classes import distinct_names
-from hf_daod.data.coco_schema import Category
-from hf_daod.data.label_files import read_json
+from hf_daod.data.files.label_files import read_json
+from hf_daod.data.formats.coco_schema import Category
 
 
 class _Categories(msgspec.Struct):
@@ -51,7 +51,7 @@ def convert(
         raise UserError(f"--output {output} exists. Give a new or empty folder.")
 
     # torch takes seconds to import, and the help or a mistake above doesn't need it.
-    from hf_daod.models import released
+    from hf_daod.models.conversion import released
     from hf_daod.models.preprocessing import Preprocessing
     from hf_daod.models.storage import save_model
 

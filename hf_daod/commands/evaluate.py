@@ -10,8 +10,8 @@ import rich
 from hf_daod.commands.flags import PathOrObject, call_with_flags, data_options
 from hf_daod.core.errors import UserError
 from hf_daod.data.classes import mapped_names, match_classes
-from hf_daod.data.given_images import are_given_images
 from hf_daod.data.holdout import HeldOut, check_share
+from hf_daod.data.images.in_memory import are_given_images
 from hf_daod.data.opening import check_images, open_dataset, path_of
 from hf_daod.evaluation.detection_files import read_detections
 from hf_daod.evaluation.scoring import Scores, score

@@ -34,7 +34,7 @@ def export(
         raise UserError(f"Exporting needs more packages. Install them with: pip install {' '.join(_PACKAGES)}")
 
     # torch takes seconds to import, and the help or a mistake above doesn't need it.
-    from hf_daod.models.onnx_export import write_onnx
+    from hf_daod.models.conversion.onnx_export import write_onnx
     from hf_daod.models.storage import load_model
 
     stock, preprocessing = load_model(str(model))

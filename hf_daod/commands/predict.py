@@ -12,7 +12,7 @@ from rich.progress import track
 
 from hf_daod.commands.flags import PathOrObject, call_with_flags, data_options
 from hf_daod.core.errors import UserError
-from hf_daod.data.given_images import GivenImages, are_given_images
+from hf_daod.data.images.in_memory import GivenImages, are_given_images
 from hf_daod.data.opening import check_images, open_dataset, path_of
 from hf_daod.data.splits import ALL_SPLITS
 from hf_daod.inference.folder import ANNOTATIONS, DETECTIONS, PICTURES, check_output, replacing

@@ -16,11 +16,11 @@ from hf_daod.core.grouping import grouped
 from hf_daod.core.records import Dataset, Detections, Record
 from hf_daod.data.classes import NO_CLASS, ClassMap, MappedDataset, label_table
 from hf_daod.data.cleaning import clean_boxes, log_problems
-from hf_daod.data.coco_schema import Box, Category, Image, look_up, pixel_corners, refuse_corners, rows_by_id
-from hf_daod.data.formats.yolo_names import YAML_SUFFIXES
+from hf_daod.data.files.label_files import read_json
+from hf_daod.data.formats.coco_schema import Box, Category, Image, look_up, pixel_corners, refuse_corners, rows_by_id
+from hf_daod.data.formats.yolo.detections import find_run, read_yolo_detections
+from hf_daod.data.formats.yolo.names import YAML_SUFFIXES
 from hf_daod.data.indexed import IndexedDataset, listed
-from hf_daod.data.label_files import read_json
-from hf_daod.data.yolo_detections import find_run, read_yolo_detections
 
 logger = logging.getLogger(__name__)
 

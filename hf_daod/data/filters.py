@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from hf_daod.core.errors import UserError
-from hf_daod.data.listing import Listing
-from hf_daod.data.tree import Tree, stem_of
+from hf_daod.data.files.tree import Tree, stem_of
+from hf_daod.data.listings.listing import Listing
 
 logger = logging.getLogger(__name__)
 

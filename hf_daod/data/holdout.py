@@ -11,8 +11,8 @@ import xxhash
 from hf_daod.core.errors import UserError, require
 from hf_daod.core.grouping import grouped
 from hf_daod.core.records import Cursor, Dataset, Record
+from hf_daod.data.images.scenes import Thumbnails
 from hf_daod.data.indexed import IndexedDataset, listed
-from hf_daod.data.scenes import Thumbnails
 
 logger = logging.getLogger(__name__)
 

@@ -15,10 +15,9 @@ from hf_daod.core.drawing import drawn_name
 from hf_daod.core.records import Dataset, Frame, Record
 from hf_daod.data.classes import NO_MAP, ClassMap, mapped_names, match_classes, renamed, unused_keys
 from hf_daod.data.cleaning import FILES_NAMED, box_areas, describe_problem
-from hf_daod.data.duplicates import Content, content_of, equal_groups
-from hf_daod.data.file_kinds import VIDEO
+from hf_daod.data.files.kinds import VIDEO
 from hf_daod.data.formats.kitti import DONT_CARE
-from hf_daod.data.images import (
+from hf_daod.data.images.decoding import (
     MAX_PIXELS,
     OversizedImage,
     UnreadableImage,
@@ -27,6 +26,7 @@ from hf_daod.data.images import (
     image_size,
     read_header,
 )
+from hf_daod.data.images.duplicates import Content, content_of, equal_groups
 from hf_daod.data.indexed import listed
 from hf_daod.data.joining import parts_of
 from hf_daod.data.opening import Data, open_dataset, path_of

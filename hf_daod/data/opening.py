@@ -11,24 +11,24 @@ import numpy as np
 
 from hf_daod.core.errors import UserError, require
 from hf_daod.core.records import Dataset
-from hf_daod.data.accounting import Account
-from hf_daod.data.assembly import assemble
 from hf_daod.data.cleaning import log_problems
-from hf_daod.data.file_kinds import UNLISTED, is_video_name
+from hf_daod.data.files.accounting import Account
+from hf_daod.data.files.kinds import UNLISTED, is_video_name
+from hf_daod.data.files.label_files import within_memory
+from hf_daod.data.files.tree import Tree
 from hf_daod.data.filters import NothingKept, filter_mask, parse_filter
-from hf_daod.data.fog import fog_mask
-from hf_daod.data.formats.yolo_paths import WrongPath
-from hf_daod.data.frames import read_headers
-from hf_daod.data.images import OversizedImage, UnreadableImage, decode, may_be_oversized
+from hf_daod.data.formats.recognition import BARE, FORMATS, IMAGE_FOLDER, recognise
+from hf_daod.data.formats.yolo.paths import WrongPath
+from hf_daod.data.images.decoding import OversizedImage, UnreadableImage, decode, may_be_oversized
 from hf_daod.data.indexed import FileDataset
 from hf_daod.data.joining import parts_of
-from hf_daod.data.label_files import within_memory
-from hf_daod.data.listing import NO_SPLIT, Listing
+from hf_daod.data.listings.assembly import assemble
+from hf_daod.data.listings.fog import fog_mask
+from hf_daod.data.listings.listing import NO_SPLIT, Listing
+from hf_daod.data.listings.unlabelled import images_as_they_lie
+from hf_daod.data.listings.upright_boxes import read_headers
 from hf_daod.data.options import DataOptions
-from hf_daod.data.recognition import BARE, FORMATS, IMAGE_FOLDER, recognise
 from hf_daod.data.splits import ALL_SPLITS, Purpose, choose_splits
-from hf_daod.data.tree import Tree
-from hf_daod.data.unlabelled import images_as_they_lie
 
 logger = logging.getLogger(__name__)
 

@@ -9,7 +9,7 @@ from PIL import ExifTags, Image
 from hf_daod.core.drawing import draw, grid
 from hf_daod.core.errors import UserError
 from hf_daod.core.records import Dataset, Frame, Record
-from hf_daod.data.images import UnreadableImage, decode, image_size
+from hf_daod.data.images.decoding import UnreadableImage, decode, image_size
 
 SHEET_IMAGES = 12
 _COLUMNS, _CELL_SIDE = 4, 480

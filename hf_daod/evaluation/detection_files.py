@@ -13,10 +13,10 @@ import numpy as np
 from hf_daod.core.errors import UserError
 from hf_daod.core.records import Dataset, Detections
 from hf_daod.data.classes import NO_CLASS, MatchedDataset, class_key
-from hf_daod.data.coco_schema import Result, look_up, pixel_corners, refuse_corners, rows_by_id
+from hf_daod.data.files.label_files import read_head, read_json
 from hf_daod.data.formats.bdd100k import RENAMED, read_frames
-from hf_daod.data.frames import UNSIZED
-from hf_daod.data.label_files import read_head, read_json
+from hf_daod.data.formats.coco_schema import Result, look_up, pixel_corners, refuse_corners, rows_by_id
+from hf_daod.data.listings.upright_boxes import UNSIZED
 from hf_daod.evaluation.image_names import places_by_name
 
 logger = logging.getLogger(__name__)

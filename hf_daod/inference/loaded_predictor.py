@@ -6,12 +6,12 @@ from typing import Any, overload
 from hf_daod.core.errors import UserError, require, suggestion
 from hf_daod.core.records import PLACEHOLDER, Record
 from hf_daod.data.classes import class_key, distinct_names
-from hf_daod.data.given_images import GivenImages
+from hf_daod.data.images.in_memory import GivenImages
 from hf_daod.inference.objects import Prediction, check_threshold, confident
 from hf_daod.inference.predictor import Result, detect
+from hf_daod.models.fast.workspace import Workspace
+from hf_daod.models.predict_only.zero_shot import ZeroShot
 from hf_daod.models.storage import load_for_inference
-from hf_daod.models.workspace import Workspace
-from hf_daod.models.zero_shot import ZeroShot
 from hf_daod_kernels import Backend
 
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from hf_daod.core.drawing import draw
 from hf_daod.core.records import Detections, Frame, Record
-from hf_daod.data.images import decode
+from hf_daod.data.images.decoding import decode
 
 if TYPE_CHECKING:
     from hf_daod.inference.video_writer import VideoWriter

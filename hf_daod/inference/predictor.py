@@ -18,11 +18,11 @@ from hf_daod.core.boxes import to_corners
 from hf_daod.core.grouping import batched, grouped
 from hf_daod.core.records import Detections, Record
 from hf_daod.core.structures import Images, Predictions, Size
-from hf_daod.data.pixels import shared_pixels
+from hf_daod.data.images.pixels import shared_pixels
 from hf_daod.models import runtime
 from hf_daod.models.detector import Detector
+from hf_daod.models.predict_only.stock_detector import Prepared, StockDetector
 from hf_daod.models.preprocessing import Preprocessing
-from hf_daod.models.stock_detector import Prepared, StockDetector
 
 MOST_DETECTIONS = 100
 _IMAGES_AT_A_TIME = 16  # are sorted into batches of one size

@@ -8,7 +8,7 @@ import numpy as np
 
 from hf_daod.core.records import Dataset, Frame
 from hf_daod.data.cleaning import box_areas
-from hf_daod.data.images import UnreadableImage, image_size
+from hf_daod.data.images.decoding import UnreadableImage, image_size
 from hf_daod.models.preprocessing import Preprocessing
 
 logger = logging.getLogger(__name__)

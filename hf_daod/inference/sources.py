@@ -9,8 +9,8 @@ from functools import cache
 from hf_daod.core.errors import UserError
 from hf_daod.core.records import Dataset, Record
 from hf_daod.data.classes import ClassMap, MappedDataset, assign_ids, match_classes
-from hf_daod.data.file_kinds import VIDEO
-from hf_daod.data.given_images import GivenImages
+from hf_daod.data.files.kinds import VIDEO
+from hf_daod.data.images.in_memory import GivenImages
 from hf_daod.data.indexed import IndexedDataset, listed
 from hf_daod.data.opening import Data, open_dataset
 from hf_daod.data.options import DataOptions

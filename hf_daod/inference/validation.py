@@ -7,8 +7,8 @@ from hf_daod import distributed
 from hf_daod.core.records import Annotations, Dataset, Detections
 from hf_daod.inference.predictor import detect
 from hf_daod.models.detector import Detector
+from hf_daod.models.predict_only.stock_detector import StockDetector
 from hf_daod.models.preprocessing import Preprocessing
-from hf_daod.models.stock_detector import StockDetector
 
 
 def truths_and_detections(

@@ -13,7 +13,7 @@ from hf_daod.batches.collation import normalise, to_unit
 from hf_daod.batches.views import Sample, View, make_sample
 from hf_daod.core.records import Dataset, Detections
 from hf_daod.core.structures import Images
-from hf_daod.data.images import UnreadableImage
+from hf_daod.data.images.decoding import UnreadableImage
 from hf_daod.inference.predictor import in_batches
 from hf_daod.inference.tta import Augmentation, detect_augmented
 from hf_daod.models.detector import Detector

@@ -20,7 +20,7 @@ from hf_daod.core.grouping import batched
 from hf_daod.core.records import CONFIDENT, PLACEHOLDER, Dataset, Detections, Record
 from hf_daod.data.classes import NO_CLASS, ClassMap, MappedDataset, label_table
 from hf_daod.data.cleaning import box_areas
-from hf_daod.data.images import UnreadableImage
+from hf_daod.data.images.decoding import UnreadableImage
 from hf_daod.inference.predictor import Result, detect
 from hf_daod.inference.tta import FAINT
 from hf_daod.models.preprocessing import Preprocessing

@@ -20,7 +20,7 @@ from hf_daod.methods.mean_teacher import (
     TeacherConfig,
 )
 from hf_daod.models.detector import Detector, Part, Stem
-from hf_daod.models.losses import detection_loss
+from hf_daod.models.losses.detection import detection_loss
 from hf_daod.models.weights import copy_weights
 from hf_daod.recipe.config import Recipe, Scale, Stage
 from hf_daod.training.optimization import OptimizerConfig, Schedule

@@ -21,7 +21,7 @@ from hf_daod.label_free.pseudo_labels import with_external
 from hf_daod.label_free.survey import Survey, SurveyOptions
 from hf_daod.method import Method, Step
 from hf_daod.models.detector import Detector, Stem
-from hf_daod.models.losses import DetectionLoss, detection_loss
+from hf_daod.models.losses.detection import DetectionLoss, detection_loss
 from hf_daod.models.weights import average_weights, copy_weights
 from hf_daod.recipe.config import Recipe, Scale, Stage
 from hf_daod.training.optimization import OptimizerConfig, Schedule

@@ -10,7 +10,7 @@ from hf_daod.core.errors import require
 from hf_daod.core.structures import Batch, Predictions, SourceBatch
 from hf_daod.method import Method, Step
 from hf_daod.models.detector import Detector
-from hf_daod.models.losses import DetectionLoss, detection_loss
+from hf_daod.models.losses.detection import DetectionLoss, detection_loss
 from hf_daod.models.preprocessing import Preprocessing
 from hf_daod.recipe.config import Recipe, Stage
 from hf_daod.training.optimization import Schedule

@@ -13,7 +13,7 @@ from transformers import DeformableDetrConfig, DeformableDetrForObjectDetection
 from transformers.models.deformable_detr.modeling_deformable_detr import DeformableDetrDecoderLayer
 
 from hf_daod.core.errors import UserError, require
-from hf_daod.models.class_heads import label_fields, new_class_head
+from hf_daod.models.parts.class_heads import label_fields, new_class_head
 
 PAPER_BACKBONE = "resnet50.tv_in1k"
 _STRIDES = (8, 16, 32)

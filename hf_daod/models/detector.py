@@ -17,8 +17,8 @@ from torch.utils.checkpoint import checkpoint
 
 from hf_daod.core.records import CONFIDENT
 from hf_daod.core.structures import Images, Predictions, Size
-from hf_daod.models import backbone, norms
-from hf_daod.models.class_heads import class_names, label_fields, replace_rows
+from hf_daod.models.parts import backbone, norms
+from hf_daod.models.parts.class_heads import class_names, label_fields, replace_rows
 from hf_daod.models.preprocessing import Preprocessing, size_rule
 from hf_daod_kernels import Backend
 

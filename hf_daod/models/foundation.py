@@ -14,7 +14,7 @@ from transformers import AutoConfig, AutoModel, ImageProcessingMixin
 
 from hf_daod.core.errors import UserError
 from hf_daod.core.structures import Size
-from hf_daod.models.fusing import fuse
+from hf_daod.models.fast.fusing import fuse
 from hf_daod.models.runtime import quiet_transformers
 
 

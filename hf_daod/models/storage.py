@@ -19,13 +19,13 @@ from transformers.utils import cached_file
 from hf_daod.core.errors import UserError
 from hf_daod.core.records import PLACEHOLDER
 from hf_daod.models import runtime
-from hf_daod.models.class_heads import class_names
 from hf_daod.models.detector import Detector, Execution
 from hf_daod.models.families.catalog import FAMILIES, as_detector, family_of
-from hf_daod.models.loaded import own_copy, processor_of, stock_of
+from hf_daod.models.in_memory import own_copy, processor_of, stock_of
+from hf_daod.models.parts.class_heads import class_names
+from hf_daod.models.predict_only.stock_detector import StockDetector, title_of
+from hf_daod.models.predict_only.zero_shot import ZERO_SHOT
 from hf_daod.models.preprocessing import Preprocessing
-from hf_daod.models.stock_detector import StockDetector, title_of
-from hf_daod.models.zero_shot import ZERO_SHOT
 from hf_daod_kernels import Backend
 from hf_daod_kernels.integration import attention_blocks, use_fast_attention
 

@@ -6,7 +6,7 @@ from functools import cache
 import torch
 from torch import Tensor, nn
 
-from hf_daod.models.private_operators import operators_work
+from hf_daod.models.fast.private_operators import operators_work
 
 
 def _try_list_operators() -> None:

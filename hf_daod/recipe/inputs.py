@@ -15,10 +15,10 @@ from hf_daod.core.records import Dataset
 from hf_daod.core.structures import Size
 from hf_daod.data.classes import MatchedDataset, distinct_names, mapped_names, match_classes
 from hf_daod.data.cleaning import describe_problem
-from hf_daod.data.duplicates import shared_images
 from hf_daod.data.external_labels import ExternallyLabelled
 from hf_daod.data.holdout import HeldOut, check_share
-from hf_daod.data.images import UnreadableImage, image_size
+from hf_daod.data.images.decoding import UnreadableImage, image_size
+from hf_daod.data.images.duplicates import shared_images
 from hf_daod.data.indexed import listed
 from hf_daod.data.joining import join
 from hf_daod.data.opening import check_images, open_dataset

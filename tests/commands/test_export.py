@@ -14,9 +14,9 @@ import hf_daod
 from hf_daod import UserError
 from hf_daod.commands import main as cli
 from hf_daod.core.structures import Images
-from hf_daod.models import onnx_export
+from hf_daod.models.conversion import onnx_export
+from hf_daod.models.conversion.onnx_check import largest_difference
 from hf_daod.models.detector import Execution
-from hf_daod.models.onnx_check import largest_difference
 from hf_daod.models.storage import load_detector
 from tests import reference
 from tests.families import FAMILIES, SIDE, tiny_stock, write_tiny

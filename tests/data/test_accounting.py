@@ -5,14 +5,14 @@ import shutil
 import pytest
 
 from hf_daod.core.errors import UserError
-from hf_daod.data import label_files
 from hf_daod.data.classes import match_classes
 from hf_daod.data.cleaning import CROWDED
-from hf_daod.data.duplicates import shared_images
-from hf_daod.data.file_kinds import OTHER_IMAGES, UNLISTED, UNREADABLE_VIDEOS, UNUSED_LABELS, VIDEOS
+from hf_daod.data.files import label_files
+from hf_daod.data.files.kinds import OTHER_IMAGES, UNLISTED, UNREADABLE_VIDEOS, UNUSED_LABELS, VIDEOS
+from hf_daod.data.images.duplicates import shared_images
 from hf_daod.data.inspection import DUPLICATES, inspect
+from hf_daod.data.listings.unlabelled import ABSENT
 from hf_daod.data.opening import LOST_LABELS
-from hf_daod.data.unlabelled import ABSENT
 from tests import miniatures
 from tests.data.reading import CAR, ONE_CAR, names, objects, read
 from tests.miniatures import Scene, coco_content, save_image, save_json, save_text, write_images, write_voc, write_yolo

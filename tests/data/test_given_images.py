@@ -6,8 +6,8 @@ import torch
 from PIL import Image
 
 from hf_daod.core.errors import UserError
-from hf_daod.data.given_images import GivenImages
-from hf_daod.data.images import decode
+from hf_daod.data.images.decoding import decode
+from hf_daod.data.images.in_memory import GivenImages
 from tests.data.test_pixels import save_png48, turned
 
 VALUES = np.random.default_rng(0).integers(256, size=(6, 9, 4), dtype=np.uint8)

@@ -5,8 +5,8 @@ import pytest
 from PIL import Image, ImageOps
 
 from hf_daod.core.records import Record
-from hf_daod.data import images
-from hf_daod.data.images import UnreadableImage, decode, image_size
+from hf_daod.data.images import decoding
+from hf_daod.data.images.decoding import UnreadableImage, decode, image_size
 from tests.data.reading import CAR, objects, read
 from tests.miniatures import Scene, coco_content, save_json, write_yolo
 
@@ -83,7 +83,7 @@ def test_size_needs_only_the_header_and_damage_names_the_record():
 
 
 def test_size_limit(tmp_path, monkeypatch):
-    monkeypatch.setattr(images, "MAX_PIXELS", 5000)
+    monkeypatch.setattr(decoding, "MAX_PIXELS", 5000)
     with pytest.raises(UnreadableImage, match="limit of 5,000 pixels"):
         decode(encoded(marked()))
     with pytest.raises(UnreadableImage, match="limit of 5,000 pixels"):

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 from hf_daod.core.errors import UserError
-from hf_daod.data import label_files, tree
 from hf_daod.data.cleaning import CLIPPED, DROPPED
-from hf_daod.data.images import UnreadableImage, decode
+from hf_daod.data.files import label_files, tree
+from hf_daod.data.images.decoding import UnreadableImage, decode
 from hf_daod.data.opening import check_images
 from hf_daod.data.splits import choose_splits
 from tests import miniatures

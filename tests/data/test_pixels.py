@@ -10,8 +10,8 @@ from PIL import Image
 
 from hf_daod.core.errors import UserError
 from hf_daod.core.records import Record
-from hf_daod.data import images
-from hf_daod.data.images import decode
+from hf_daod.data.images import decoding
+from hf_daod.data.images.decoding import decode
 from hf_daod.data.inspection import UNSUPPORTED, inspect
 from hf_daod.data.opening import check_images
 from tests.data.reading import read
@@ -116,12 +116,12 @@ def test_float_colour_is_refused_by_its_cause(tmp_path):
 
 def test_an_oversized_target_image_is_found_before_training(tmp_path, monkeypatch):
     save_image(write_images(tmp_path, 10) / "last.png", Scene((), size=(200, 100)))
-    monkeypatch.setattr(images, "MAX_PIXELS", 10_000)
+    monkeypatch.setattr(decoding, "MAX_PIXELS", 10_000)
     with pytest.raises(UserError, match=r"last\.png is past the limit of 10,000 pixels"):
         check_images(read(tmp_path, labels=False))
 
 
 def test_the_shortest_oversized_file_is_not_passed_over(tmp_path):
     Image.new("1", (10_000, 8001)).save(tmp_path / "flat.png", compress_level=9)
-    assert images.may_be_oversized(str(tmp_path / "flat.png"))
-    assert not images.may_be_oversized(str(save_image(tmp_path / "small.png")))
+    assert decoding.may_be_oversized(str(tmp_path / "flat.png"))
+    assert not decoding.may_be_oversized(str(save_image(tmp_path / "small.png")))

@@ -10,8 +10,8 @@ from PIL import Image
 
 import hf_daod
 from hf_daod import UserError
-from hf_daod.data.file_kinds import UNREADABLE_VIDEOS, VIDEOS
-from hf_daod.data.images import decode
+from hf_daod.data.files.kinds import UNREADABLE_VIDEOS, VIDEOS
+from hf_daod.data.images.decoding import decode
 from hf_daod.data.video.frames import CUT_OFF, DAMAGED
 from tests.data.reading import ONE_CAR, names, read
 from tests.miniatures import save_text, write_coco, write_images
@@ -53,7 +53,8 @@ def test_the_right_frames_come_in_order_and_at_random(tmp_path, name, settings):
 
 def test_tags_that_are_no_unicode_are_passed_over(tmp_path):
     path = write_video(tmp_path / "a%d.mkv", counting(5))
-    assert b"Lavf" in (content := path.read_bytes())
+    content = path.read_bytes()
+    assert b"Lavf" in content
     path.write_bytes(content.replace(b"Lavf", b"L\xe9\xff\xfe"))
     assert numbers(frames(path, frame_rate=RATE)) == list(range(5))
 

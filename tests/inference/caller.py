@@ -16,7 +16,7 @@ import torch
 import transformers
 
 import hf_daod
-from hf_daod.models.workspace import Workspace
+from hf_daod.models.fast.workspace import Workspace
 
 LARGE = 64 << 20  # bytes; glibc maps this afresh, whatever it has seen before
 

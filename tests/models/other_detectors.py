@@ -5,7 +5,7 @@ import string
 import torch
 import transformers as tf
 
-from hf_daod.models.class_heads import label_fields
+from hf_daod.models.parts.class_heads import label_fields
 from tests.kernels import detectors
 from tests.runs import CLASSES
 

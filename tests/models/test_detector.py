@@ -12,7 +12,7 @@ from hf_daod.core.errors import UserError
 from hf_daod.models.creation import DetectorConfig, new_model
 from hf_daod.models.detector import Execution
 from hf_daod.models.families.catalog import as_detector
-from hf_daod.models.losses import detection_loss
+from hf_daod.models.losses.detection import detection_loss
 from hf_daod.models.preprocessing import Preprocessing
 from hf_daod.models.storage import load_model, save_model
 from hf_daod.training.optimization import Optimizer, OptimizerConfig

@@ -14,7 +14,7 @@ from hf_daod.core.errors import UserError
 from hf_daod.core.structures import Images, Predictions, Targets
 from hf_daod.models.detector import Execution
 from hf_daod.models.families.catalog import as_detector
-from hf_daod.models.losses import detection_loss
+from hf_daod.models.losses.detection import detection_loss
 from hf_daod.models.preprocessing import Preprocessing
 from hf_daod.models.storage import load_model, save_model
 from tests.families import FAMILIES, SIDE, tiny_stock

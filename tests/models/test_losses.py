@@ -4,7 +4,7 @@ from torchvision.ops import generalized_box_iou, sigmoid_focal_loss
 
 from hf_daod.core.boxes import generalised_iou, to_centres, to_corners
 from hf_daod.core.structures import Predictions, Targets
-from hf_daod.models.losses import detection_loss
+from hf_daod.models.losses.detection import detection_loss
 
 
 def random_boxes(*shape):

@@ -9,10 +9,10 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from hf_daod.models import cpu_operators
-from hf_daod.models.norms import convolve_and_norm
+from hf_daod.models.fast import cpu_operators
+from hf_daod.models.fast.products import dense
+from hf_daod.models.parts.norms import convolve_and_norm
 from hf_daod.models.prepared import weights_changed
-from hf_daod.models.products import dense
 from hf_daod.training.optimization import Optimizer, OptimizerConfig
 
 

@@ -13,9 +13,9 @@ from hf_daod import UserError
 from hf_daod.batches.collation import normalise, to_unit
 from hf_daod.batches.views import resize
 from hf_daod.method import Step
-from hf_daod.models import backbone
 from hf_daod.models.detector import Execution
 from hf_daod.models.families.catalog import as_detector
+from hf_daod.models.parts import backbone
 from hf_daod.models.storage import load_model, load_preprocessing, save_model
 from hf_daod.recipe import processes
 from hf_daod.recipe.catalog import load_recipe

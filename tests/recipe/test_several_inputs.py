@@ -9,7 +9,7 @@ from PIL import Image
 
 import hf_daod
 from hf_daod import UserError
-from hf_daod.data.file_kinds import VIDEOS
+from hf_daod.data.files.kinds import VIDEOS
 from hf_daod.recipe.inputs import InputOptions, open_data
 from tests import reference
 from tests.runs import CLASSES, adapt

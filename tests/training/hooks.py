@@ -18,7 +18,7 @@ import torch
 
 from hf_daod import distributed
 from hf_daod.core import terminal
-from hf_daod.data import images
+from hf_daod.data.images import decoding
 from hf_daod.method import Step
 from hf_daod.recipe import stages
 from hf_daod.training.learner import Learner
@@ -89,13 +89,13 @@ def watch_scoring(notes):
 @contextmanager
 def watch_images(notes):
     """Note the name of each image that is opened, for its pixels or only for its header."""
-    opened = images._opened
+    opened = decoding._opened
 
     def watched(source, name):
         _note(notes, name)
         return opened(source, name)
 
-    with mock.patch.object(images, "_opened", watched):
+    with mock.patch.object(decoding, "_opened", watched):
         yield
 
 

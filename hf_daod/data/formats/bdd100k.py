@@ -8,14 +8,14 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from hf_daod.data.cache import Arrays, cached_arrays
-from hf_daod.data.file_kinds import SCORE
+from hf_daod.data.files.cache import Arrays, cached_arrays
+from hf_daod.data.files.kinds import SCORE
+from hf_daod.data.files.label_files import read_head, read_json
+from hf_daod.data.files.tree import Tree, stem_of
 from hf_daod.data.formats import cityscapes
 from hf_daod.data.formats.coco import files_by_split, json_candidates, only_file
 from hf_daod.data.formats.folder import group_by_split, main_images
-from hf_daod.data.formats.locating import locate_images
-from hf_daod.data.label_files import read_head, read_json
-from hf_daod.data.listing import (
+from hf_daod.data.listings.listing import (
     NO_SPLIT,
     Listing,
     ObjectCollector,
@@ -24,9 +24,9 @@ from hf_daod.data.listing import (
     objects_from_arrays,
     objects_to_arrays,
 )
+from hf_daod.data.listings.locating import locate_images
 from hf_daod.data.options import DataOptions
 from hf_daod.data.splits import split_role
-from hf_daod.data.tree import Tree, stem_of
 
 CLASSES = (*cityscapes.CLASSES, "traffic light", "traffic sign")
 RENAMED = {"pedestrian": "person", "motor": "motorcycle", "bike": "bicycle"}

@@ -11,15 +11,15 @@ from typing import NamedTuple
 import msgspec
 import numpy as np
 
-from hf_daod.data.cache import Arrays, cached_arrays
-from hf_daod.data.fog import fog_mask
+from hf_daod.data.files.cache import Arrays, cached_arrays
+from hf_daod.data.files.label_files import read_json
+from hf_daod.data.files.tree import Tree
 from hf_daod.data.formats.folder import group_by_split, main_images
-from hf_daod.data.formats.pairing import paired_readers
-from hf_daod.data.images import read_values
-from hf_daod.data.label_files import read_json
-from hf_daod.data.listing import Listing, ObjectCollector, Readers, objects_from_arrays, objects_to_arrays
+from hf_daod.data.images.decoding import read_values
+from hf_daod.data.listings.fog import fog_mask
+from hf_daod.data.listings.listing import Listing, ObjectCollector, Readers, objects_from_arrays, objects_to_arrays
+from hf_daod.data.listings.pairing import paired_readers
 from hf_daod.data.options import DataOptions
-from hf_daod.data.tree import Tree
 
 # The classes with instances that the benchmark scores, by label id. Caravans and trailers are not among them.
 CLASS_OF_ID = {

@@ -13,14 +13,14 @@ import numpy as np
 from hf_daod.core.errors import UserError
 from hf_daod.core.grouping import grouped
 from hf_daod.core.records import Annotations
-from hf_daod.data.coco_schema import Annotation, Category, Image, look_up, pixel_corners, rows_by_id
+from hf_daod.data.files.label_files import HEAD_BYTES, read_head, read_json
+from hf_daod.data.files.tree import Tree, stem_of
 from hf_daod.data.filters import names_value, parse_filter
-from hf_daod.data.formats.locating import locate_images
-from hf_daod.data.label_files import HEAD_BYTES, read_head, read_json
-from hf_daod.data.listing import NO_SPLIT, Listing, Objects, Readers, attribute_columns
+from hf_daod.data.formats.coco_schema import Annotation, Category, Image, look_up, pixel_corners, rows_by_id
+from hf_daod.data.listings.listing import NO_SPLIT, Listing, Objects, Readers, attribute_columns
+from hf_daod.data.listings.locating import locate_images
 from hf_daod.data.options import DataOptions
 from hf_daod.data.splits import split_of_folders, split_of_stem
-from hf_daod.data.tree import Tree, stem_of
 
 _SECTION = re.compile(rb'"(images|annotations)"\s*:\s*\[\s*([]{]|$)')
 _CATEGORIES = re.compile(rb'"categories"\s*:\s*\[')

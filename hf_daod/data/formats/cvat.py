@@ -9,13 +9,13 @@ import numpy as np
 
 from hf_daod.core.errors import UserError
 from hf_daod.core.grouping import grouped
+from hf_daod.data.files.label_files import parse_numbers, read_head, read_xml
+from hf_daod.data.files.tree import Tree
 from hf_daod.data.formats.coco import files_by_split, only_file
-from hf_daod.data.formats.locating import locate_images
-from hf_daod.data.label_files import parse_numbers, read_head, read_xml
-from hf_daod.data.listing import NO_SPLIT, Listing, ObjectCollector, Readers
+from hf_daod.data.formats.shapes import NOT_BOXES, Corners, around_points, around_turned
+from hf_daod.data.listings.listing import NO_SPLIT, Listing, ObjectCollector, Readers
+from hf_daod.data.listings.locating import locate_images
 from hf_daod.data.options import DataOptions
-from hf_daod.data.shapes import NOT_BOXES, Corners, around_points, around_turned
-from hf_daod.data.tree import Tree
 
 ROOT_TAG = re.compile(rb"<annotations[\s>]")
 _MOST_FILES = 256  # more XML files in one folder are one for each image, in some other format

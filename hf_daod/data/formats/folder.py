@@ -4,12 +4,12 @@ from collections.abc import Iterable
 from functools import partial
 
 from hf_daod.core.grouping import grouped
-from hf_daod.data.file_kinds import is_video_name
-from hf_daod.data.images import is_image_name
-from hf_daod.data.listing import NO_SPLIT, Listing, Readers
+from hf_daod.data.files.kinds import is_video_name
+from hf_daod.data.files.tree import Tree, folder_of
+from hf_daod.data.images.decoding import is_image_name
+from hf_daod.data.listings.listing import NO_SPLIT, Listing, Readers
 from hf_daod.data.options import DataOptions
 from hf_daod.data.splits import split_of_folders
-from hf_daod.data.tree import Tree, folder_of
 
 # Downloads that hold the same scenes again, or masks, each beside the folder of the images proper.
 _BESIDE = {

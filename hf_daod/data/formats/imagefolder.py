@@ -10,15 +10,15 @@ from typing import Any
 import numpy as np
 
 from hf_daod.core.errors import UserError
+from hf_daod.data.files.label_files import MAX_JSON_BYTES, read_bytes, within_memory
+from hf_daod.data.files.tree import Tree
 from hf_daod.data.formats.folder import group_by_split, main_images
-from hf_daod.data.frames import read_headers
-from hf_daod.data.label_files import MAX_JSON_BYTES, read_bytes, within_memory
-from hf_daod.data.listing import Listing, ObjectCollector, Objects, Readers, attribute_columns
+from hf_daod.data.listings.listing import Listing, ObjectCollector, Objects, Readers, attribute_columns
+from hf_daod.data.listings.upright_boxes import read_headers
 from hf_daod.data.options import DataOptions
 from hf_daod.data.streams.metadata import FOLDER_INDEX, entry_objects, read_entries
 from hf_daod.data.streams.objects import IMAGES_JUDGED, infer_box_format, to_corners
 from hf_daod.data.streams.rows import own_id
-from hf_daod.data.tree import Tree
 
 _Entries = Mapping[str, tuple[str, dict[str, Any]]]  # for each image, the file and line that lists it, and its fields
 

@@ -3,12 +3,12 @@
 import re
 
 from hf_daod.core.errors import UserError
+from hf_daod.data.files.label_files import parse_numbers, read_head, read_lines
+from hf_daod.data.files.tree import Tree
 from hf_daod.data.formats.folder import main_images
-from hf_daod.data.formats.pairing import pair_files, paired_readers
-from hf_daod.data.label_files import parse_numbers, read_head, read_lines
-from hf_daod.data.listing import Listing, ObjectCollector, Readers
+from hf_daod.data.listings.listing import Listing, ObjectCollector, Readers
+from hf_daod.data.listings.pairing import pair_files, paired_readers
 from hf_daod.data.options import DataOptions
-from hf_daod.data.tree import Tree
 
 DONT_CARE = "DontCare"
 _ROW = re.compile(rb"[^\s\d#][^\r\n]{0,200}?([ \t]+[-+.\deE]+){14,15}\s*([\r\n]|$)")

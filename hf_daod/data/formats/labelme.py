@@ -10,13 +10,13 @@ import numpy as np
 
 from hf_daod.core.errors import UserError
 from hf_daod.core.grouping import grouped
+from hf_daod.data.files.label_files import read_head, read_json
+from hf_daod.data.files.tree import Tree
 from hf_daod.data.formats.folder import main_images
-from hf_daod.data.formats.pairing import pair_files, paired_readers
-from hf_daod.data.label_files import read_head, read_json
-from hf_daod.data.listing import Listing, ObjectCollector, Readers
+from hf_daod.data.formats.shapes import NOT_BOXES, Corners, around_points
+from hf_daod.data.listings.listing import Listing, ObjectCollector, Readers
+from hf_daod.data.listings.pairing import pair_files, paired_readers
 from hf_daod.data.options import DataOptions
-from hf_daod.data.shapes import NOT_BOXES, Corners, around_points
-from hf_daod.data.tree import Tree
 
 _KEY = re.compile(rb'"shapes"\s*:\s*\[|"imageData"\s*:')
 _WITHOUT_AREA = ("point", "points", "line", "linestrip")

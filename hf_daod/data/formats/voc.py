@@ -9,14 +9,14 @@ import numpy as np
 
 from hf_daod.core.errors import UserError
 from hf_daod.core.grouping import grouped
+from hf_daod.data.files.label_files import parse_numbers, read_head, read_lines, read_xml
+from hf_daod.data.files.tree import Tree, stem_of
 from hf_daod.data.formats import cvat
 from hf_daod.data.formats.folder import main_images
-from hf_daod.data.formats.pairing import Pairs, pair_files, paired_readers
-from hf_daod.data.label_files import parse_numbers, read_head, read_lines, read_xml
-from hf_daod.data.listing import Listing, ObjectCollector, Readers
+from hf_daod.data.listings.listing import Listing, ObjectCollector, Readers
+from hf_daod.data.listings.pairing import Pairs, pair_files, paired_readers
 from hf_daod.data.options import DataOptions
 from hf_daod.data.splits import split_role
-from hf_daod.data.tree import Tree, stem_of
 
 _ROOT_TAG = re.compile(rb"<annotation[\s>/]")
 _CORNERS = ("xmin", "ymin", "xmax", "ymax")

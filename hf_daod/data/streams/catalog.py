@@ -16,7 +16,7 @@ from hf_daod.core.errors import UserError
 from hf_daod.core.grouping import grouped
 from hf_daod.data.options import DataOptions
 from hf_daod.data.splits import Purpose, choose_splits, split_of_folders
-from hf_daod.data.streams.stores import Store
+from hf_daod.data.streams.storage.stores import Store
 
 logger = logging.getLogger(__name__)
 

@@ -14,7 +14,7 @@ from datasets.utils.file_utils import is_local_path, xopen
 from hf_daod.data.options import DataOptions
 from hf_daod.data.splits import Purpose
 from hf_daod.data.streams.catalog import chosen_splits
-from hf_daod.data.streams.stores import Store
+from hf_daod.data.streams.storage.stores import Store
 from hf_daod.data.streams.tables import Shard, Table
 
 _ROWS_DIGESTED = 64  # of each split

@@ -7,18 +7,18 @@ from datasets.load import infer_module_for_data_files_list
 
 from hf_daod.core.errors import UserError
 from hf_daod.core.grouping import grouped
-from hf_daod.data.images import is_image_name
+from hf_daod.data.images.decoding import is_image_name
 from hf_daod.data.options import DataOptions
 from hf_daod.data.splits import Purpose
 from hf_daod.data.streams.catalog import Splits, chosen_splits, splits_by_folder, splits_by_name, subset_files
 from hf_daod.data.streams.listings import FiftyOne, ImageFolder
 from hf_daod.data.streams.parquet import Parquet
-from hf_daod.data.streams.paths import FIFTYONE_INDEX, MOST_PREVIEWS, container_format
 from hf_daod.data.streams.rows import Layout
-from hf_daod.data.streams.stores import Store
+from hf_daod.data.streams.storage.paths import FIFTYONE_INDEX, MOST_PREVIEWS, container_format
+from hf_daod.data.streams.storage.stores import Store
+from hf_daod.data.streams.storage.zips import ZipStore
 from hf_daod.data.streams.tables import Table
 from hf_daod.data.streams.webdataset import WebDataset
-from hf_daod.data.streams.zips import ZipStore
 
 logger = logging.getLogger(__name__)
 

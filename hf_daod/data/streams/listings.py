@@ -11,19 +11,19 @@ from typing import Any
 import msgspec
 
 from hf_daod.core.errors import UserError
-from hf_daod.data.file_kinds import UNLISTED
-from hf_daod.data.fog import fog_mask
-from hf_daod.data.images import is_image_name
-from hf_daod.data.label_files import parse_json
+from hf_daod.data.files.kinds import UNLISTED
+from hf_daod.data.files.label_files import parse_json
+from hf_daod.data.images.decoding import is_image_name
+from hf_daod.data.listings.fog import fog_mask
 from hf_daod.data.options import DataOptions
 from hf_daod.data.splits import Purpose, split_role
 from hf_daod.data.streams.catalog import chosen_splits
-from hf_daod.data.streams.loading import load, reporting_damage
 from hf_daod.data.streams.metadata import entry_objects
 from hf_daod.data.streams.objects import read_objects
-from hf_daod.data.streams.paths import FIFTYONE_INDEX, is_label_file
 from hf_daod.data.streams.rows import Layout, Row, own_id, stated_size
-from hf_daod.data.streams.stores import Store
+from hf_daod.data.streams.storage.loading import load, reporting_damage
+from hf_daod.data.streams.storage.paths import FIFTYONE_INDEX, is_label_file
+from hf_daod.data.streams.storage.stores import Store
 
 _INDEXES = ("metadata.jsonl", "metadata.csv", "metadata.parquet")
 _NOT_STREAMED = "files that may be labels, which a stream can't use: download and unpack the data"

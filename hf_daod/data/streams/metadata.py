@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from hf_daod.core.errors import UserError
-from hf_daod.data.label_files import parse_json
+from hf_daod.data.files.label_files import parse_json
 from hf_daod.data.options import DataOptions
 from hf_daod.data.streams.objects import Objects, read_objects
 

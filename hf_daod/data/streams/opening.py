@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from hf_daod.core.records import Dataset
-from hf_daod.data.file_kinds import is_video_name
-from hf_daod.data.images import is_image_name
+from hf_daod.data.files.kinds import is_video_name
+from hf_daod.data.images.decoding import is_image_name
 from hf_daod.data.options import DataOptions
 from hf_daod.data.splits import Purpose
-from hf_daod.data.streams.paths import FIFTYONE_INDEX, MOST_PREVIEWS, container_format, is_label_file, walk
+from hf_daod.data.streams.storage.paths import FIFTYONE_INDEX, MOST_PREVIEWS, container_format, is_label_file, walk
 
 
 def handles(location: Any) -> bool:
@@ -30,10 +30,10 @@ def handles(location: Any) -> bool:
 def open_stream(location: Any, options: DataOptions, *, purpose: Purpose, labels: bool) -> Dataset:
     """Open one split without downloading it. With `labels=False`, its annotations aren't read."""
     # These import datasets and pyarrow, a second that local folders needn't pay.
-    from hf_daod.data.streams.hub import HubStore
     from hf_daod.data.streams.in_memory import InMemory
     from hf_daod.data.streams.layouts import open_layout
-    from hf_daod.data.streams.stores import LocalStore
+    from hf_daod.data.streams.storage.hub import HubStore
+    from hf_daod.data.streams.storage.stores import LocalStore
     from hf_daod.data.streams.stream import Stream
 
     def at(revision: str | None) -> Stream:

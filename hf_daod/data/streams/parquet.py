@@ -10,8 +10,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from pyarrow.dataset import ParquetFragmentScanOptions
 
-from hf_daod.data.streams.loading import load, quietly, reporting_damage
-from hf_daod.data.streams.stores import BUFFER_BYTES
+from hf_daod.data.streams.storage.loading import load, quietly, reporting_damage
+from hf_daod.data.streams.storage.stores import BUFFER_BYTES
 from hf_daod.data.streams.tables import Example, Features, Shard, Table
 
 _MOST_FOOTERS = 64  # kept in memory, and requested from the Hub at the start

@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from hf_daod.core.errors import UserError
-from hf_daod.data.file_kinds import unread_media
+from hf_daod.data.files.kinds import unread_media
 from hf_daod.data.filters import RowFilter
 from hf_daod.data.options import DataOptions
 from hf_daod.data.streams.objects import Objects
 
 if TYPE_CHECKING:  # the stores import fsspec, which a local folder needn't pay for
-    from hf_daod.data.streams.stores import Store
+    from hf_daod.data.streams.storage.stores import Store
 
 
 @dataclass(frozen=True, slots=True)

@@ -13,7 +13,7 @@ from hf_daod.core.errors import UserError
 from hf_daod.core.records import Cursor, Dataset, Record
 from hf_daod.data.cleaning import FILES_NAMED, clean_annotations, log_problems
 from hf_daod.data.formats import bdd100k
-from hf_daod.data.images import UnreadableImage, image_size
+from hf_daod.data.images.decoding import UnreadableImage, image_size
 from hf_daod.data.options import DataOptions
 from hf_daod.data.streams.objects import IMAGES_JUDGED, infer_box_format, to_corners
 from hf_daod.data.streams.rows import Layout, Row

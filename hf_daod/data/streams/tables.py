@@ -13,10 +13,10 @@ from PIL import Image
 
 from hf_daod.core.errors import UserError
 from hf_daod.data.options import DataOptions
-from hf_daod.data.streams.loading import load, reporting_damage
 from hf_daod.data.streams.objects import Objects, class_name, read_objects
 from hf_daod.data.streams.rows import Layout, Row, own_id
-from hf_daod.data.streams.stores import Store
+from hf_daod.data.streams.storage.loading import load, reporting_damage
+from hf_daod.data.streams.storage.stores import Store
 
 Example = dict[str, Any]
 Features = Mapping[str, Any]  # of `datasets`, by column; None for a column whose type is unknown

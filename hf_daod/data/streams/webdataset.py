@@ -7,8 +7,8 @@ from functools import cache, partial
 import datasets
 
 from hf_daod.core.errors import UserError
-from hf_daod.data.images import is_image_name, is_visible
-from hf_daod.data.streams.loading import load
+from hf_daod.data.images.decoding import is_image_name, is_visible
+from hf_daod.data.streams.storage.loading import load
 from hf_daod.data.streams.tables import Example, Shard, Table
 
 

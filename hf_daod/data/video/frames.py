@@ -12,8 +12,8 @@ import numpy as np
 from PIL import Image
 
 from hf_daod.core.records import Frame, Record
-from hf_daod.data.file_kinds import VIDEO
-from hf_daod.data.images import MAX_PIXELS, UnreadableImage
+from hf_daod.data.files.kinds import VIDEO
+from hf_daod.data.images.decoding import MAX_PIXELS, UnreadableImage
 from hf_daod.data.indexed import IndexedDataset
 from hf_daod.data.video.container import UnreadableVideo, opened
 from hf_daod.data.video.decoding import decoded, sound

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from hf_daod.data.cleaning import FILES_NAMED
-from hf_daod.data.file_kinds import UNREADABLE_VIDEOS
+from hf_daod.data.files.kinds import UNREADABLE_VIDEOS
+from hf_daod.data.files.tree import Tree
 from hf_daod.data.indexed import FileDataset, IndexedDataset
 from hf_daod.data.joining import Concatenated
 from hf_daod.data.options import DataOptions
-from hf_daod.data.tree import Tree
 from hf_daod.data.video.container import UnreadableVideo
 from hf_daod.data.video.frames import Video, VideoFrames
 

@@ -10,7 +10,7 @@ import numpy as np
 from av.container import InputContainer
 from av.video.stream import VideoStream
 
-from hf_daod.data.cache import Arrays, cached_arrays
+from hf_daod.data.files.cache import Arrays, cached_arrays
 from hf_daod.data.video.container import UnreadableVideo, opened, packets
 
 _CACHE_FROM_BYTES = 256 << 20

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from hf_daod.core.errors import require
 from hf_daod.models.detector import Detector, FeatureMap, Output
-from hf_daod.models.products import dense
+from hf_daod.models.fast.products import dense
 
 SOURCE, TARGET = 0, 1
 

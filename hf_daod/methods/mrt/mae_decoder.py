@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from hf_daod.core.structures import Size
 from hf_daod.models.creation import new_decoder_layer
 from hf_daod.models.families.deformable_detr import DeformableDetr, Features, full_precision
-from hf_daod.models.layers import Memory, decoder_layer
-from hf_daod.models.products import dense
+from hf_daod.models.fast.products import dense
+from hf_daod.models.parts.layers import Memory, decoder_layer
 
 
 def draw_visible(seeds: Sequence[int], tokens: int, mask_ratio: float) -> Tensor:

@@ -10,12 +10,12 @@ from torch import Tensor, nn
 from transformers.models.deformable_detr.modeling_deformable_detr import inverse_sigmoid
 
 from hf_daod.core.structures import Images, Predictions
-from hf_daod.models import backbone
-from hf_daod.models.class_heads import replace_rows
 from hf_daod.models.detector import Detector, FeatureMap, Output, Part, Stem
-from hf_daod.models.geometry import Geometry, geometry_of, positions_of
-from hf_daod.models.layers import Memory, decoder_layer, encoder_layer
-from hf_daod.models.products import dense, working_type
+from hf_daod.models.fast.products import dense, working_type
+from hf_daod.models.parts import backbone
+from hf_daod.models.parts.class_heads import replace_rows
+from hf_daod.models.parts.geometry import Geometry, geometry_of, positions_of
+from hf_daod.models.parts.layers import Memory, decoder_layer, encoder_layer
 
 
 @dataclass(frozen=True)

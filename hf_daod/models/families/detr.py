@@ -8,9 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from hf_daod.core.structures import Predictions, Size
-from hf_daod.models.class_heads import replace_rows
 from hf_daod.models.detector import Part
 from hf_daod.models.families.stock_pass import StockPass
+from hf_daod.models.parts.class_heads import replace_rows
 
 _REFERENCE_LIMIT = 1e-5  # how near transformers lets a reference come to 0 and 1 before it takes its logit
 

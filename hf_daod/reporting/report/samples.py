@@ -15,7 +15,7 @@ from hf_daod.core.errors import UserError
 from hf_daod.core.records import Dataset, Detections, Record
 from hf_daod.core.structures import Images
 from hf_daod.data.classes import MatchedDataset
-from hf_daod.data.images import UnreadableImage
+from hf_daod.data.images.decoding import UnreadableImage
 from hf_daod.data.indexed import IndexedDataset
 from hf_daod.inference.predictor import best_classes, in_batches
 from hf_daod.models.detector import Detector

@@ -4,7 +4,7 @@ import shutil
 import pytest
 
 from hf_daod.core.errors import UserError
-from hf_daod.data.frames import MISSTATED, RESIZED
+from hf_daod.data.listings.upright_boxes import MISSTATED, RESIZED
 from tests.data.reading import CAR, ONE_CAR, names, objects, read
 from tests.miniatures import Scene, coco_content, save_image, save_json, save_text, write_coco, write_cocostyle
 

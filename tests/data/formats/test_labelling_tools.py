@@ -7,8 +7,8 @@ import pytest
 
 from hf_daod.core.errors import UserError
 from hf_daod.data.external_labels import ExternallyLabelled
-from hf_daod.data.file_kinds import UNLISTED, UNUSED_LABELS
-from hf_daod.data.shapes import NOT_BOXES
+from hf_daod.data.files.kinds import UNLISTED, UNUSED_LABELS
+from hf_daod.data.formats.shapes import NOT_BOXES
 from hf_daod.evaluation.detection_files import read_detections
 from tests.data.reading import CAR, ONE_CAR, names, objects, read
 from tests.miniatures import (

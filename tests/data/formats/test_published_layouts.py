@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from hf_daod.core.errors import UserError
-from hf_daod.data import frames
-from hf_daod.data.file_kinds import UNLISTED, UNUSED_LABELS
+from hf_daod.data.files.kinds import UNLISTED, UNUSED_LABELS
 from hf_daod.data.formats import bdd100k, cityscapes
+from hf_daod.data.listings import upright_boxes
 from tests.data.reading import CAR, ONE_CAR, edit, names, objects, read
 from tests.miniatures import (
     CLASSES,
@@ -124,7 +124,7 @@ def test_an_unwritable_cache_is_only_a_warning(tmp_path, monkeypatch, caplog):
 
 
 def test_cached_sizes_follow_a_changed_image(tmp_path, monkeypatch):
-    monkeypatch.setattr(frames, "_CACHE_FROM", 1)
+    monkeypatch.setattr(upright_boxes, "_CACHE_FROM", 1)
     assert objects(read(write_yolo(tmp_path, ONE_CAR))) == [[CAR]]
     save_image(tmp_path / "images/train/train_000000.png", Scene((), size=(192, 128)))
     assert objects(read(tmp_path)) == [[("car", (20, 40, 80, 100))]]

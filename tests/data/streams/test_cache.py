@@ -9,7 +9,7 @@ from itertools import count
 import pytest
 
 from hf_daod.core.errors import UserError
-from hf_daod.data.downloads import DownloadCache
+from hf_daod.data.streams.storage.downloads import DownloadCache
 from tests.data.streams.miniatures import frames, image_folder
 from tests.data.streams.reading import LAYOUTS, content, opened, taken
 from tests.loopback_hub import publish_bdd100k

@@ -56,7 +56,7 @@ def test_resuming_anywhere_gives_the_same_stream(tmp_path, layout, files, shard)
 
 @pytest.mark.parametrize("layout", ["parquet", "webdataset"])
 def test_starting_and_resuming_read_a_small_part(hub, monkeypatch, tmp_path, layout):
-    monkeypatch.setattr("hf_daod.data.streams.stores.BUFFER_BYTES", 32768)
+    monkeypatch.setattr("hf_daod.data.streams.storage.stores.BUFFER_BYTES", 32768)
     address = publish_bdd100k(hub, images=240, layout=layout, files=1, size=(160, 120))
     whole = sum(map(len, hub.repos["datasets", "org/bdd100k"].files.values()))
     stream = opened(address, labels=False).endless(0)

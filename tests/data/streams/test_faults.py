@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from hf_daod.core.errors import UserError
-from hf_daod.data.images import UnreadableImage, decode
+from hf_daod.data.images.decoding import UnreadableImage, decode
 from tests.data.streams.miniatures import bdd100k_files, frames
 from tests.data.streams.reading import LAYOUTS, content, opened, taken
 from tests.loopback_hub import READ_TOKEN, publish_bdd100k
@@ -19,7 +19,7 @@ def waits(hub, monkeypatch):
     waits = []
     monkeypatch.delenv("HF_DAOD_RETRY_SECONDS")
     monkeypatch.setenv("HF_DAOD_CACHE_GB", "0")
-    monkeypatch.setattr("hf_daod.data.streams.hub.time", SimpleNamespace(sleep=waits.append))
+    monkeypatch.setattr("hf_daod.data.streams.storage.hub.time", SimpleNamespace(sleep=waits.append))
     yield waits
     monkeypatch.undo()
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from hf_daod.core.errors import UserError
-from hf_daod.data.images import decode
+from hf_daod.data.images.decoding import decode
 from hf_daod.data.streams.opening import handles
 from tests.data.streams.miniatures import CLASSES, dataset, frames
 from tests.data.streams.reading import content, number, opened, taken, written

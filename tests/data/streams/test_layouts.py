@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from hf_daod.core.errors import UserError
-from hf_daod.data.images import UnreadableImage, decode
+from hf_daod.data.images.decoding import UnreadableImage, decode
 from hf_daod.data.opening import open_dataset
 from hf_daod.data.options import DataOptions
 from hf_daod.data.streams.opening import handles

@@ -1,0 +1,1 @@
+"""The files below a dataset's folder: listing, reading and accounting for them."""

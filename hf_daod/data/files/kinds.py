@@ -1,0 +1,56 @@
+"""What a file that no reader took looks like, and the words for leaving it out."""
+
+import re
+from collections.abc import Iterable
+
+from hf_daod.core.grouping import grouped
+from hf_daod.data.files.label_files import read_head
+from hf_daod.data.images.decoding import OTHER_IMAGE_SUFFIXES, is_visible
+
+UNLISTED = "images that no label file or split lists, left out"
+UNUSED_LABELS = "label files without an image here, or in another format, left out"
+OTHER_IMAGES = "images in a format that isn't read, such as HEIC, left out until converted to JPEG or PNG"
+VIDEOS = "videos, left out unless given by themselves or in a folder without labels"
+UNREADABLE_VIDEOS = "videos that give no frame, such as sound alone or an MP4 file without its index, left out"
+VIDEO = "video"  # as a format
+
+SCORE = re.compile(rb'"score"\s*:\s*0\.\d')  # which detections have, and labels don't
+
+_VIDEO_SUFFIXES = (
+    *(".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm", ".wmv", ".flv", ".mpg", ".mpeg"),
+    *(".ts", ".mts", ".m2ts", ".3gp", ".ogv", ".mxf", ".asf", ".h264", ".264", ".h265", ".265", ".hevc", ".mjpeg"),
+)
+_JSON = re.compile(
+    rb'"(images|annotations|shapes|regions|objects|detections|labels|result)"\s*:\s*\[\s*\{'
+    rb'|"(bbox|box2d|bounding_?[bB]ox|imagePath|shape_attributes|xmin)"\s*:'
+)
+_LABEL_CONTENT = {
+    ".txt": re.compile(rb"\A(#.*\s+)*[^\r\n:#]{1,80}?([ \t,]+[-+.\d][-+.\deE]*){4}"),  # KITTI's calibration has colons
+    ".xml": re.compile(rb"<(annotations?|bndbox|box)[\s>]"),
+    ".csv": re.compile(rb"\A.*(x_?min|bbox|\bx1\b|region_shape)", re.IGNORECASE),
+    ".json": _JSON,
+    ".jsonl": _JSON,
+}
+
+
+def is_video_name(path: str) -> bool:
+    return path.lower().endswith(_VIDEO_SUFFIXES)
+
+
+def unread_media(paths: Iterable[str]) -> dict[str, list[str]]:
+    """The videos, and the images in formats that aren't read, by problem."""
+    media = (path for path in paths if path.lower().endswith(OTHER_IMAGE_SUFFIXES + _VIDEO_SUFFIXES))
+    visible = (path for path in media if path.startswith("/") or is_visible(path))  # a folder's walk skips the hidden
+    return grouped((VIDEOS if is_video_name(path) else OTHER_IMAGES, path) for path in visible)
+
+
+def suffix_of(path: str) -> str:
+    return f".{path.rpartition('.')[2].lower()}"
+
+
+def looks_like_labels(path: str) -> bool:
+    """By its content, since notes, settings and a model's detections have the same suffixes."""
+    if content := _LABEL_CONTENT.get(suffix_of(path)):
+        head = read_head(path).replace(b"\0", b"")  # no reader takes UTF-16, so such files must at least be named
+        return bool(content.search(head)) and not SCORE.search(head)
+    return path.endswith("_gtFine_instanceIds.png")

@@ -1,0 +1,1 @@
+"""Ultralytics' and Darknet's text files."""

@@ -1,0 +1,1 @@
+"""Decoding images, and telling which are copies of each other."""

@@ -1,0 +1,1 @@
+"""From what a reader found in the label files to one dataset."""

@@ -1,0 +1,1 @@
+"""Detectors in other formats: the papers' checkpoints, and ONNX."""

@@ -1,0 +1,1 @@
+"""Faster stand-ins for stock operators, above all on a CPU."""

@@ -1,0 +1,81 @@
+"""Matrix products and convolutions, with the residual sum and the ReLU that follow them."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from hf_daod.models.fast import cpu_operators
+from hf_daod.models.fast.cpu_operators import Convolution, Product, Winograd, finish
+from hf_daod.models.prepared import cast_weight
+
+_SMALL_PRODUCT = 2**22  # multiply-adds, below which a call to oneDNN costs more than it saves
+
+
+def working_type(x: Tensor) -> torch.dtype:
+    """The type in which a product with `x` is taken."""
+    return torch.get_autocast_dtype(x.device.type) if torch.is_autocast_enabled(x.device.type) else x.dtype
+
+
+def _cast(x: Tensor, weight: Tensor, bias: Tensor | None, scale: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
+    """As autocast would, but once for each update and not for each pass."""
+    dtype = working_type(x)
+    return cast_weight(weight, dtype, scale), None if bias is None else cast_weight(bias, dtype)
+
+
+def linear(
+    x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None = None, relu: bool = False
+) -> Tensor:
+    """`relu(x·weightᵀ + bias + residual)`."""
+    if cpu_operators.serves(x) and x.numel() * len(weight) >= _SMALL_PRODUCT:
+        return cpu_operators.run(Product, (), x, weight, None, bias, residual, relu)
+    return finish(F.linear(x, *_cast(x, weight, bias)), residual, relu)
+
+
+def convolve(
+    x: Tensor,
+    layer: Any,
+    weight: Tensor,
+    bias: Tensor | None,
+    residual: Tensor | None = None,
+    relu: bool = False,
+    scale: Tensor | None = None,
+) -> Tensor:
+    """`relu(layer(x) + residual)` with the given weight and bias in place of the layer's, in channels-last order.
+
+    The weight is multiplied by `scale`, (outputs, 1, 1, 1), which gets no gradient.
+    """
+    stride, padding = layer.stride, layer.padding
+    if not cpu_operators.serves(x) or layer.groups != 1 or layer.dilation != (1, 1):
+        y = F.conv2d(x, *_cast(x, weight, bias, scale), stride, padding, layer.dilation, layer.groups)
+        return finish(y, residual, relu)
+    if layer.kernel_size == (1, 1) and padding == (0, 0):
+        pixels = (x if stride == (1, 1) else x[:, :, :: stride[0], :: stride[1]]).permute(0, 2, 3, 1)
+        residual = None if residual is None else residual.permute(0, 2, 3, 1)
+        return cpu_operators.run(Product, (), pixels, weight, scale, bias, residual, relu).permute(0, 3, 1, 2)
+    kind = Winograd if Winograd.suits(x, layer) else Convolution
+    return cpu_operators.run(kind, (stride, padding), x, weight, scale, bias, residual, relu)
+
+
+def is_plain_convolution(module: Any) -> bool:
+    """Whether `convolve` computes what the module does."""
+    plain = isinstance(module, nn.Conv2d) and type(module).__module__ in (nn.Conv2d.__module__, __name__)
+    return plain and module.padding_mode == "zeros" and isinstance(module.padding, tuple)
+
+
+def dense(layer: Any, x: Tensor, residual: Tensor | None = None, relu: bool = False) -> Tensor:
+    """Apply an `nn.Linear` or an `nn.Conv2d`."""
+    if isinstance(layer, nn.Conv2d):
+        return convolve(x, layer, layer.weight, layer.bias, residual, relu)
+    return linear(x, layer.weight, layer.bias, residual, relu)
+
+
+class FastLinear(nn.Linear):
+    def forward(self, input: Tensor) -> Tensor:
+        return dense(self, input)
+
+
+class FastConv2d(nn.Conv2d):
+    def forward(self, input: Tensor) -> Tensor:
+        return dense(self, input)

@@ -1,0 +1,1 @@
+"""Matching queries to boxes, and each family's loss on the matches."""

@@ -1,0 +1,1 @@
+"""The pieces that families share: backbones, norms, transformer layers and class heads."""

@@ -1,0 +1,1 @@
+"""Detectors that are run but not trained."""
