@@ -16,7 +16,6 @@ from hf_daod.batches.collation import target_batch
 from hf_daod.batches.views import Sample
 from hf_daod.core.records import Detections
 from hf_daod.core.structures import Batch, Images, Size, SourceBatch, TargetBatch, Targets
-from hf_daod.label_free.ensemble import Ensemble, image_key
 from hf_daod.method import Step
 from hf_daod.methods.dru import Dru, DruConfig
 from hf_daod.methods.mean_teacher import RetrainingConfig, TeacherConfig
@@ -29,9 +28,10 @@ from hf_daod.models.creation import DetectorConfig, new_model
 from hf_daod.models.detector import Execution
 from hf_daod.models.families.catalog import as_detector
 from hf_daod.models.preprocessing import Preprocessing
+from hf_daod.pseudo_labels.ensemble import Ensemble, image_key
 from hf_daod.recipe.catalog import load_recipe
-from hf_daod.recipe.config import Scale
-from hf_daod.recipe.processes import new_accelerator
+from hf_daod.runs.accelerator import new_accelerator
+from hf_daod.runs.plan import Scale
 from hf_daod.training.learner import Learner
 from hf_daod.training.optimization import OptimizerConfig
 
@@ -141,7 +141,8 @@ def default_step(recipe: str, setting: Setting, bf16: bool = False) -> tuple[Lea
         for seed in range(setting.batch_size)
     ]
     samples = [replace(sample, photometry=Photometry.draw(rng)) for sample in samples]
-    method.ensemble = Ensemble(detector, Preprocessing(), (), known={image_key(s.pixels): found for s in samples})
+    ensemble = Ensemble(detector, Preprocessing(), (), known={image_key(s.pixels): found for s in samples})
+    method.pseudo_labels = method.pseudo_labels.with_ensemble(ensemble)
     learner = Learner(new_accelerator(), method, config.optimizer, bf16)
 
     def step() -> None:

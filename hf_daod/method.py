@@ -11,8 +11,8 @@ from hf_daod import distributed
 from hf_daod.batches.views import View
 from hf_daod.core.grouping import grouped
 from hf_daod.core.structures import Batch
-from hf_daod.label_free.survey import Survey, SurveyOptions
 from hf_daod.models.detector import Detector
+from hf_daod.selection.survey import Survey, SurveyOptions
 
 MOST_LOGGED_CLASSES = 20  # in a step, since trackers write each value by itself
 

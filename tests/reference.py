@@ -14,7 +14,7 @@ from hf_daod.models.detector import Execution
 from hf_daod.models.families.catalog import as_detector
 from hf_daod.models.preprocessing import Preprocessing
 from hf_daod.models.storage import load_model
-from hf_daod.recipe.processes import new_accelerator
+from hf_daod.runs.accelerator import new_accelerator
 from hf_daod.training.checkpoints import Checkpoints
 from hf_daod.training.learner import Learner
 from hf_daod.training.metrics_log import MetricsLog

@@ -30,6 +30,15 @@ class Images:
 
 
 @dataclass(frozen=True)
+class Stem:
+    """The frozen stem's output. It is the same for a student and its copies, so a view needs it once."""
+
+    maps: Tensor
+    canvas: Size
+    sizes: tuple[Size, ...]
+
+
+@dataclass(frozen=True)
 class Targets:
     """The boxes of a batch, padded to the image that has most. Image i owns its first `counts[i]` rows."""
 
@@ -116,6 +125,7 @@ class TargetBatch:
     external: tuple[Detections, ...] = ()  # from --pseudo_labels or --labeller, with relative corners
     pixels: tuple[Tensor, ...] = ()  # the weak view's, as (3, height, width) uint8
     mirrored: tuple[bool, ...] = ()
+    stem: Stem | None = None  # the weak view's, where a method has it at hand
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from torch import Tensor
 from hf_daod import distributed
 from hf_daod.batches.views import View
 from hf_daod.core.errors import require
-from hf_daod.core.structures import Batch, Images, Predictions, Targets
+from hf_daod.core.structures import Batch, Images, Predictions, Stem, Targets
 from hf_daod.inference.predictor import best_classes
 from hf_daod.method import Step
 from hf_daod.methods.mean_teacher import (
@@ -19,10 +19,11 @@ from hf_daod.methods.mean_teacher import (
     MeanTeacher,
     TeacherConfig,
 )
-from hf_daod.models.detector import Detector, Part, Stem
+from hf_daod.models.detector import Detector, Part
 from hf_daod.models.losses.detection import detection_loss
 from hf_daod.models.weights import copy_weights
-from hf_daod.recipe.config import Recipe, Scale, Stage
+from hf_daod.recipe.config import Recipe, Stage
+from hf_daod.runs.plan import Scale
 from hf_daod.training.optimization import OptimizerConfig, Schedule
 
 _RETRAINED: dict[str, tuple[Part, ...]] = {
@@ -110,7 +111,7 @@ class Dru(MeanTeacher):
     def lessons(self, batch: Batch, step: Step) -> list[Lesson]:
         assert batch.target is not None
         weak = self.student.stem(batch.target.weak)
-        (teaching, labels), historical_labels, current = self.label(batch.target, step, weak), None, None
+        (teaching, labels), historical_labels, current = self.label(replace(batch.target, stem=weak), step), None, None
         if self._will_vote:
             current = self._voting_pass(weak)
             step.count("uncertainty", uncertainty(current))
@@ -118,7 +119,7 @@ class Dru(MeanTeacher):
         if self.config.historical_loss:
             # On a window's first step the historical student is the student.
             historical = current if current is not None and self.age == 0 else self.historical.predict(weak)
-            found = [each.above(self.class_thresholds) for each in best_classes(historical)]
+            found = [each.above(self.pseudo_labels.thresholds) for each in best_classes(historical)]
             historical_labels = teaching.targets(found).to(self.student.device)
             step.count("historical_boxes", historical_labels.total)
         views = {"strong": teaching.strong, "masked": teaching.masked}

@@ -2,28 +2,26 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from hf_daod.batches.mosaic import Mosaic, as_mosaics
 from hf_daod.batches.views import View
 from hf_daod.core.errors import require
 from hf_daod.core.records import Detections
-from hf_daod.core.structures import Batch, Images, Predictions, TargetBatch, Targets
-from hf_daod.inference.predictor import best_classes
-from hf_daod.inference.tta import merge, suppressed
-from hf_daod.label_free.constants import ENSEMBLE_VOTES
-from hf_daod.label_free.ensemble import Ensemble
-from hf_daod.label_free.pseudo_labels import with_external
-from hf_daod.label_free.survey import Survey, SurveyOptions
+from hf_daod.core.structures import Batch, Predictions, TargetBatch, Targets
 from hf_daod.method import Method, Step
-from hf_daod.models.detector import Detector, Stem
+from hf_daod.models.detector import Detector
 from hf_daod.models.losses.detection import DetectionLoss, detection_loss
 from hf_daod.models.weights import average_weights, copy_weights
-from hf_daod.recipe.config import Recipe, Scale, Stage
+from hf_daod.pseudo_labels.sources import PseudoLabels, from_another_model, from_teacher
+from hf_daod.pseudo_labels.teaching import Teaching
+from hf_daod.recipe.config import Recipe, Stage
+from hf_daod.runs.plan import Scale
+from hf_daod.selection.survey import Survey, SurveyOptions
 from hf_daod.training.optimization import OptimizerConfig, Schedule
 
 
@@ -81,30 +79,6 @@ class RetrainingConfig:
         return replace(self, every=self.every or max(1, round(self.period * scale.steps)))
 
 
-@dataclass(frozen=True)
-class Teaching:
-    """What the student sees of a target batch, and the pseudo-labels to go with it."""
-
-    batch: TargetBatch
-    found: list[Detections]  # relative to the weak view
-    mosaics: list[Mosaic]  # one an image, or none
-
-    @property
-    def strong(self) -> Images:
-        """Mosaics keep their colours. With those changed too, a rare class of small objects was learnt less well."""
-        return as_mosaics(self.batch.weak, self.mosaics) if self.mosaics else self.batch.strong
-
-    @property
-    def masked(self) -> Images | None:
-        masked = self.batch.masked
-        return as_mosaics(masked, self.mosaics) if masked and self.mosaics else masked
-
-    def targets(self, found: list[Detections] | None = None) -> Targets:
-        """The pseudo-labels, or other boxes on the weak view, where the student sees them. On the host."""
-        found = self.found if found is None else found
-        return Targets.of(list(map(Mosaic.objects, self.mosaics, found)) if self.mosaics else found)
-
-
 class MeanTeacher(Method):
     def __init__(
         self, student: Detector, teacher: TeacherConfig, retraining: RetrainingConfig = RetrainingConfig()
@@ -114,9 +88,13 @@ class MeanTeacher(Method):
         self.views = {"target": View(strong=True)}
         self.teaching, self.alpha, self.retraining = teacher, teacher.alpha, retraining
         self.survey_options = teacher
-        self.ensemble: Ensemble | None = None
-        self.class_thresholds = np.full(len(student.classes), teacher.fixed_threshold, np.float32)
         self.teacher = student.frozen_copy()
+        self.pseudo_labels: PseudoLabels = PseudoLabels(
+            partial(from_teacher, self.teacher),
+            np.full(len(student.classes), teacher.fixed_threshold, np.float32),
+            teacher.nms,
+            partial(from_another_model, teacher.fixed_threshold),
+        )
         self.start = student.frozen_copy() if retraining.enabled else None
         self.trained = student.names_in()
 
@@ -129,39 +107,14 @@ class MeanTeacher(Method):
             if isinstance(detector, Detector):
                 detector.load_state_dict(survey.statistics, strict=False)
         if self.teaching.threshold is None:
-            self.class_thresholds = survey.thresholds
+            self.pseudo_labels.thresholds = survey.thresholds
         if self.teaching.tta or survey.ensemble.heads:
-            self.ensemble = survey.ensemble
+            self.pseudo_labels = self.pseudo_labels.with_ensemble(survey.ensemble)
 
-    def _fixed_opinions(self, ensemble: Ensemble, batch: TargetBatch) -> list[Detections]:
-        """The ensemble knows each image the right way round."""
-
-        def turned(images: Sequence[Detections]) -> list[Detections]:
-            return [own.mirrored() if mirrored else own for own, mirrored in zip(images, batch.mirrored, strict=True)]
-
-        pixels = [own.flip(2) if mirrored else own for own, mirrored in zip(batch.pixels, batch.mirrored, strict=True)]
-        return turned(ensemble.detect(pixels, turned(batch.external)))
-
-    @property
-    def _has_labeller(self) -> bool:
-        return self.ensemble is not None and bool(self.ensemble.labeller_knows)
-
-    def _opinions(self, batch: TargetBatch, stem: Stem | None) -> list[Detections]:
-        fixed = [] if self.ensemble is None else self._fixed_opinions(self.ensemble, batch)
-        if self._has_labeller:  # a teacher that starts far behind would only water it down
-            return fixed
-        own = best_classes(self.teacher.predict(stem or batch.weak))
-        return [merge(pair, np.array([1, ENSEMBLE_VOTES])) for pair in zip(own, fixed, strict=True)] if fixed else own
-
-    def label(self, batch: TargetBatch, step: Step, stem: Stem | None = None) -> tuple[Teaching, Targets]:
-        """Also gives the targets on the device, counted as `teacher_boxes`. `stem` is the weak view's, if at hand."""
-        config, found = self.teaching, [each.above(self.class_thresholds) for each in self._opinions(batch, stem)]
-        if config.nms is not None:
-            found = [suppressed(each, config.nms, by_class=False) for each in found]
-        if any(batch.external) and not self._has_labeller:
-            found = list(map(with_external, found, (each.above(config.fixed_threshold) for each in batch.external)))
-        mosaics = map(Mosaic.draw, batch.weak.sizes, found, map(np.random.default_rng, batch.seeds))
-        teaching = Teaching(batch, found, list(mosaics) if step.index < (config.mosaic_steps or 0) else [])
+    def label(self, batch: TargetBatch, step: Step) -> tuple[Teaching, Targets]:
+        """Also gives the targets on the device, counted as `teacher_boxes`."""
+        found = self.pseudo_labels(batch)
+        teaching = Teaching.of(batch, found, on_mosaics=step.index < (self.teaching.mosaic_steps or 0))
         targets, labels = teaching.targets(), torch.from_numpy(Detections.joined(found).labels)
         step.count("teacher_boxes", targets.total)
         step.count("teacher_classes", labels.bincount(minlength=len(self.student.classes)).double())

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from hf_daod.core.records import CONFIDENT
-from hf_daod.core.structures import Images, Predictions, Size
+from hf_daod.core.structures import Images, Predictions, Stem
 from hf_daod.models.parts import backbone, norms
 from hf_daod.models.parts.class_heads import class_names, label_fields, replace_rows
 from hf_daod.models.preprocessing import Preprocessing, size_rule
@@ -32,15 +32,6 @@ class Execution:
     attention: Backend = "auto"
     compile: bool = False
     activation_checkpointing: bool = False
-
-
-@dataclass(frozen=True)
-class Stem:
-    """The frozen stem's output. It is the same for a student and its copies, so a view needs it once."""
-
-    maps: Tensor
-    canvas: Size
-    sizes: tuple[Size, ...]
 
 
 @dataclass(frozen=True)

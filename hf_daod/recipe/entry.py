@@ -10,12 +10,12 @@ import torch.distributed
 from hf_daod.core.terminal import as_command, show_log
 from hf_daod.recipe.catalog import load_recipe
 from hf_daod.recipe.config import Recipe
-from hf_daod.recipe.data_objects import with_stand_ins
-from hf_daod.recipe.demo.running import run_demo
+from hf_daod.recipe.demo.demo_run import run_demo
 from hf_daod.recipe.idle_options import warn_of_idle_options
-from hf_daod.recipe.inputs import NO_OBJECTS
 from hf_daod.recipe.parsing import option_flags, parse, parse_presets
-from hf_daod.recipe.run import run
+from hf_daod.recipe.whole_run import run
+from hf_daod.runs.inputs.data_objects import with_stand_ins
+from hf_daod.runs.inputs.datasets import NO_OBJECTS
 
 
 def _start(recipe: str | type[Recipe], argv: Sequence[str], objects: Mapping[str, Any] = NO_OBJECTS) -> dict[str, Any]:

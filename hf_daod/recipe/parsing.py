@@ -12,9 +12,10 @@ import yaml
 from hf_daod.core.errors import UserError, suggestion
 from hf_daod.core.flags import explaining_flags, new_parser, with_switch_values
 from hf_daod.core.run_folder import RunFolder
-from hf_daod.recipe.config import LOCATIONS, Recipe
+from hf_daod.recipe.config import Recipe
 from hf_daod.recipe.config_files import read_settings, without_blanks
-from hf_daod.recipe.migrations import migrated_settings
+from hf_daod.runs.migrations import migrated_settings
+from hf_daod.runs.options import LOCATIONS
 
 BENCHMARKS = ("city2foggy", "city2bdd", "sim2city")
 PRESETS = ("paper", *BENCHMARKS)

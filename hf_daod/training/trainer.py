@@ -3,7 +3,7 @@
 import logging
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import asdict, dataclass, field
 from typing import Any
@@ -14,8 +14,6 @@ import torch
 from hf_daod import distributed
 from hf_daod.batches.loader import Draw, Loader, Position
 from hf_daod.core.errors import UserError, require
-from hf_daod.label_free.constants import CHECKS
-from hf_daod.label_free.selection import Selector
 from hf_daod.method import Step
 from hf_daod.training.checkpoints import Checkpoint, Checkpoints
 from hf_daod.training.interrupts import Interrupted, stop_requests
@@ -38,17 +36,12 @@ class TrainerConfig:
     """Minutes between checkpoints."""
     keep_checkpoints: int = 2
     """How many of the newest checkpoints stay."""
-    evaluate_every: int | None = None
-    """Steps between scores on --val. By default ten times a stage; 0 scores only at its end."""
-    evaluate_student: bool = True
-    """Score the student beside its teacher, which takes as long again."""
 
     def __post_init__(self) -> None:
         require(self.seed >= 0, "seed", "0 or more")
         require(self.checkpoint_every is None or self.checkpoint_every > 0, "checkpoint_every", "positive")
         require(self.checkpoint_minutes > 0, "checkpoint_minutes", "positive")
         require(self.keep_checkpoints > 0, "keep_checkpoints", "positive")
-        require(self.evaluate_every is None or self.evaluate_every >= 0, "evaluate_every", "0 or more")
 
 
 @dataclass(frozen=True)
@@ -69,6 +62,22 @@ class Incidents:
     unreadable: list[str] = field(default_factory=list)
 
 
+class Check:
+    """A look at the method before the first step and after each. It decides for itself when it has work."""
+
+    stopped = False  # ends the stage early
+
+    def look(self, done: int, is_last: bool, cancelled: Callable[[], bool]) -> dict[str, float]:
+        """Values for the log. It may give up, with none, once `cancelled` gives true."""
+        raise NotImplementedError
+
+    def saved(self) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
+        """What to add to a checkpoint's state, and to its tensors."""
+        return {}, {}
+
+    def resume(self, checkpoint: Checkpoint) -> None: ...
+
+
 @dataclass
 class Trainer:
     learner: Learner
@@ -79,9 +88,7 @@ class Trainer:
     metrics: MetricsLog
     checkpoints: Checkpoints
     incidents: Incidents = field(default_factory=Incidents)
-    # Scores for the log alone. It may give up, with no scores, when the function that it is given returns true.
-    validate: Callable[[Callable[[], bool]], dict[str, float]] | None = None
-    selector: Selector | None = None  # None takes the last step
+    checks: Sequence[Check] = ()
     done: int = 0
     # Where the draws start: first those that the method still holds, and last the next one.
     positions: list[Position] = field(default_factory=lambda: [{}])
@@ -95,38 +102,30 @@ class Trainer:
                 "done": self.done,
                 "positions": positions,
                 "method": self.learner.method.progress(),
-                "selector": None if self.selector is None else asdict(self.selector.state),
                 "incidents": asdict(self.incidents),
                 "journal_length": self.metrics.length,
             }
-            best = {f"selected/{name}": t for name, t in (self.selector.weights if self.selector else {}).items()}
-            self.checkpoints.save(self.span.first + self.done, state, self.learner.tensors() | best)
+            tensors = self.learner.tensors()
+            for own_state, own_tensors in (check.saved() for check in self.checks):
+                state, tensors = state | own_state, tensors | own_tensors
+            self.checkpoints.save(self.span.first + self.done, state, tensors)
 
         distributed.on_main(write)
-
-    def begin(self) -> None:
-        """In place of `resume`, at the start of a stage."""
-        method = self.learner.method
-        if self.selector is not None:
-            self._record(self.selector.check(method.exported, 0, self.span.steps))
-        if method.survey_options is not None and self.validate is not None and self.config.evaluate_every != 0:
-            self._record(self.validate(lambda: False))
 
     def _record(self, values: dict[str, float]) -> None:
         self.metrics.record(self.span.name, self.span.first + self.done, values)
 
     @property
     def finished(self) -> bool:
-        return self.done == self.span.steps or (self.selector is not None and self.selector.state.stopped)
+        return self.done == self.span.steps or any(check.stopped for check in self.checks)
 
-    def resume(self, checkpoint: Checkpoint) -> None:
+    def _resume(self, checkpoint: Checkpoint) -> None:
         state = checkpoint.state
         self.done, self.incidents = state["done"], Incidents(**state["incidents"])
         self.positions = state["positions"][distributed.rank() if self.loader.separate_shards else 0]
         self.learner.load(checkpoint.tensors("method/"), checkpoint.tensors("optimizer/"))
-        if self.selector is not None:
-            weights = checkpoint.tensors("selected/")
-            self.selector.resume(state["selector"], weights, self.span.steps, self.learner.method.exported)
+        for check in self.checks:
+            check.resume(checkpoint)
         kept = []
         for position in self.positions[:-1]:
             with closing(self.loader.draws(position)) as draws:
@@ -168,18 +167,16 @@ class Trainer:
             )
         logger.warning("Skipping a batch at step %d. Not finite: %s.", self.done + 1, causes)
 
-    def _assess(self, stop_requested: Callable[[], bool]) -> None:
-        """The selector decides first, and never sees the scores on labelled images."""
-        done, tenth = self.done, math.ceil(self.span.steps / 10)
-        interval = max(2, math.ceil(self.span.steps / CHECKS))  # single steps are too few to give up on
-        if self.selector is not None and (self.finished or done % interval == 0):
-            self._record(self.selector.check(self.learner.method.exported, done, self.span.steps))
-        every = tenth if self.config.evaluate_every is None else self.config.evaluate_every
-        if self.validate is not None and (self.finished or (every and done % every == 0)):
-            self._record(self.validate(stop_requested))
+    def _look(self, cancelled: Callable[[], bool]) -> None:
+        for check in self.checks:
+            self._record(check.look(self.done, self.finished, cancelled))
 
-    def run(self) -> None:
-        """Train to the end of the stage, where there is always a checkpoint."""
+    def run(self, checkpoint: Checkpoint | None = None) -> None:
+        """Train from a checkpoint or from the start, to the end of the stage, where there is always a checkpoint."""
+        if checkpoint is None:
+            self._look(lambda: False)
+        else:
+            self._resume(checkpoint)
         config, streak, saved_at = self.config, 0, time.monotonic()
         with (
             stop_requests() as stop_requested,
@@ -192,7 +189,7 @@ class Trainer:
                 streak = 0 if taken else streak + 1
                 if taken:
                     show(self.done, step.logs["loss/total"])
-                    self._assess(stop_requested)
+                    self._look(stop_requested)
                 else:
                     self._complain(step, streak)
                 # Clocks, signals and bad files differ between processes, and what they do about them must not.

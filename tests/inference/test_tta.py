@@ -9,8 +9,8 @@ from hf_daod.core.boxes import to_centres
 from hf_daod.core.records import Detections
 from hf_daod.core.structures import Predictions
 from hf_daod.inference.tta import detect_augmented, detect_merged, merge
-from hf_daod.label_free.constants import JUDGING_VIEWS, TEACHING_VIEWS
 from hf_daod.models.preprocessing import Preprocessing
+from hf_daod.pseudo_labels.constants import JUDGING_VIEWS, TEACHING_VIEWS
 
 
 def box_finder(images):

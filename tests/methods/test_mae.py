@@ -13,7 +13,7 @@ from hf_daod.methods.mrt.mae_decoder import MaeDecoder, draw_visible
 from hf_daod.methods.mrt.stages import CrossDomainMae, MaeConfig, Mrt
 from hf_daod.methods.mrt.thresholds import ThresholdConfig
 from hf_daod.models.preprocessing import Preprocessing
-from hf_daod.recipe.config import Scale
+from hf_daod.runs.plan import Scale
 from hf_daod.training.optimization import Optimizer
 from tests import reference
 

@@ -41,7 +41,7 @@ def shapes(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def without_reports(monkeypatch):
     """They take longer than these runs, and know no family."""
-    monkeypatch.setattr("hf_daod.recipe.run.write_report", lambda *_: None)
+    monkeypatch.setattr("hf_daod.recipe.whole_run.write_report", lambda *_: None)
 
 
 def losses(output):
@@ -122,5 +122,5 @@ def test_a_labeller_teaches_a_blind_student_and_labels_once(shapes, tmp_path, mo
     labels.write_text(whole[:-40])  # as a kill would leave it
     adapt("dru", tmp_path / "run", steps=3, **options)
     assert labels.read_text() == whole
-    monkeypatch.setattr("hf_daod.recipe.stages.load_for_inference", lambda *_: pytest.fail("it was loaded again"))
+    monkeypatch.setattr("hf_daod.runs.stages.load_for_inference", lambda *_: pytest.fail("it was loaded again"))
     assert adapt("dru", tmp_path / "run", steps=4, **options)["steps"] == 4

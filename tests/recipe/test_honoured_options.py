@@ -17,13 +17,13 @@ from hf_daod.models.detector import Execution
 from hf_daod.models.families.catalog import as_detector
 from hf_daod.models.parts import backbone
 from hf_daod.models.storage import load_model, load_preprocessing, save_model
-from hf_daod.recipe import processes
 from hf_daod.recipe.catalog import load_recipe
 from hf_daod.recipe.idle_options import idle_options
 from hf_daod.recipe.parsing import option_flags, parse, parse_presets
-from hf_daod.recipe.processes import ExecutionOptions, check_launch_options, uses_bf16
-from hf_daod.recipe.start import DetectorOptions, first_detector
 from hf_daod.reporting import facts
+from hf_daod.runs import accelerator
+from hf_daod.runs.accelerator import ExecutionOptions, check_launch_options, uses_bf16
+from hf_daod.runs.inputs.detector import DetectorOptions, first_detector
 from tests import reference
 from tests.miniatures import save_text
 
@@ -110,10 +110,10 @@ def test_the_launchers_precision_is_honoured_or_refused(monkeypatch, caplog):
 )
 def test_a_mac_trains_on_its_cpu(monkeypatch, device, asked, cpu):
     monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda check_available: torch.device(device))
-    monkeypatch.setattr(processes, "Accelerator", dict)
+    monkeypatch.setattr(accelerator, "Accelerator", dict)
     if asked:
         monkeypatch.setenv("ACCELERATE_TORCH_DEVICE", device)
-    assert processes.new_accelerator()["cpu"] is cpu
+    assert accelerator.new_accelerator()["cpu"] is cpu
 
 
 def test_from_scratch_all_but_live_batch_norm_is_recomputed():

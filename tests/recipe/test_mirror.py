@@ -12,16 +12,15 @@ from hf_daod.core.records import Detections
 from hf_daod.core.structures import Predictions
 from hf_daod.data.opening import open_dataset
 from hf_daod.inference.tta import Augmentation, allowed_views
-from hf_daod.label_free import calibration_set
-from hf_daod.label_free.constants import JUDGING_VIEWS, TEACHING_VIEWS
-from hf_daod.label_free.mirroring import handed_names, turned_classes
 from hf_daod.models.preprocessing import Preprocessing, size_rule
+from hf_daod.pseudo_labels.constants import JUDGING_VIEWS, TEACHING_VIEWS
 from hf_daod.recipe.catalog import load_recipe
 from hf_daod.recipe.demo.scenes import CLASSES as DEMO_CLASSES
-from hf_daod.recipe.migrations import migrated_record
-from hf_daod.recipe.mirror import mirrors_by_answers, mirrors_by_names
 from hf_daod.recipe.parsing import PRESETS, parse
-from hf_daod.recipe.record import RunRecord
+from hf_daod.runs.inputs.mirroring import handed_names, mirrors_by_answers, mirrors_by_names, turned_classes
+from hf_daod.runs.migrations import migrated_record
+from hf_daod.runs.record import RunRecord
+from hf_daod.selection import calibration_set
 from tests import miniatures, reference
 from tests.runs import adapt
 

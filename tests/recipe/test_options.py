@@ -9,9 +9,9 @@ import pytest
 from hf_daod.commands.main import main
 from hf_daod.methods.mean_teacher import TeacherConfig
 from hf_daod.recipe.catalog import RECIPES, load_recipe
-from hf_daod.recipe.config import Scale
-from hf_daod.recipe.lengths import stage_steps
 from hf_daod.recipe.parsing import parse
+from hf_daod.runs.lengths import stage_steps
+from hf_daod.runs.plan import Scale
 from hf_daod.training.optimization import OptimizerConfig
 from tests import miniatures, reference
 

@@ -11,11 +11,11 @@ import hf_daod
 from hf_daod import UserError
 from hf_daod.core.run_folder import RunFolder
 from hf_daod.data.opening import open_dataset
-from hf_daod.recipe import fingerprints
-from hf_daod.recipe.changed_inputs import follow_inputs
-from hf_daod.recipe.ownership import OwnFiles
-from hf_daod.recipe.record import RunRecord
 from hf_daod.reporting.upload import push
+from hf_daod.runs.inputs import fingerprints
+from hf_daod.runs.inputs.changes import follow_inputs
+from hf_daod.runs.own_files import OwnFiles
+from hf_daod.runs.record import RunRecord
 from hf_daod.training.checkpoints import Checkpoints
 from tests import miniatures, reference
 from tests.runs import adapt, write_shapes

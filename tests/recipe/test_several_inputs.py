@@ -10,7 +10,7 @@ from PIL import Image
 import hf_daod
 from hf_daod import UserError
 from hf_daod.data.files.kinds import VIDEOS
-from hf_daod.recipe.inputs import InputOptions, open_data
+from hf_daod.runs.inputs.datasets import InputOptions, open_data
 from tests import reference
 from tests.runs import CLASSES, adapt
 from tests.training.results import contents

@@ -20,7 +20,7 @@ from hf_daod import distributed
 from hf_daod.core import terminal
 from hf_daod.data.images import decoding
 from hf_daod.method import Step
-from hf_daod.recipe import stages
+from hf_daod.runs import stages, validation
 from hf_daod.training.learner import Learner
 
 _FILE_EVENTS = ("open", "os.mkdir", "os.rename", "os.remove", "os.rmdir")
@@ -82,7 +82,7 @@ def watch_scoring(notes):
         _note(notes, [truth.boxes.tolist() for truth in truths])
         return score(truths, *rest)
 
-    with mock.patch.object(stages, "score", watched):
+    with mock.patch.object(stages, "score", watched), mock.patch.object(validation, "score", watched):
         yield
 
 

@@ -8,7 +8,6 @@ from torch import Tensor
 from hf_daod.batches.views import View
 from hf_daod.core.errors import require
 from hf_daod.core.structures import Batch, Images, SourceBatch, TargetBatch, Targets
-from hf_daod.label_free.survey import Survey
 from hf_daod.method import Method, Step
 from hf_daod.methods.mean_teacher import MeanTeacher, RetrainingConfig, TeacherConfig
 from hf_daod.methods.mrt.discriminators import SOURCE, TARGET, DiscriminatorConfig, Discriminators
@@ -17,7 +16,8 @@ from hf_daod.methods.mrt.thresholds import DynamicThresholds, ThresholdConfig, m
 from hf_daod.methods.source_only import source_loss
 from hf_daod.models.detector import Detector
 from hf_daod.models.families.deformable_detr import DeformableDetr, Features
-from hf_daod.recipe.config import Scale
+from hf_daod.runs.plan import Scale
+from hf_daod.selection.survey import Survey
 
 _LAST_STRIDE = 32
 
@@ -128,13 +128,13 @@ class Mrt(MeanTeacher):
 
     def begin(self, survey: Survey) -> None:
         super().begin(survey)
-        self.thresholds.values.copy_(torch.from_numpy(self.class_thresholds))
+        self.thresholds.values.copy_(torch.from_numpy(self.pseudo_labels.thresholds))
         if survey.has_source_head and not self.needs_source:
             del self.views["source"]
 
     def lessons(self, batch: Batch, step: Step) -> list[SourceBatch | TargetLesson]:
         source, target = _count(batch, step)
-        self.class_thresholds = self.thresholds.values.cpu().numpy()
+        self.pseudo_labels.thresholds = self.thresholds.values.cpu().numpy()
         teaching, labels = self.label(target, step)
         return [*source, TargetLesson(replace(target, strong=teaching.strong), labels)]
 

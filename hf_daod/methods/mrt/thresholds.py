@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from hf_daod.core.errors import require
 from hf_daod.core.structures import Predictions
 from hf_daod.models.losses.matching import Matches
-from hf_daod.recipe.config import Scale
+from hf_daod.runs.plan import Scale
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 from transformers.models.deformable_detr.modeling_deformable_detr import inverse_sigmoid
 
-from hf_daod.core.structures import Images, Predictions
-from hf_daod.models.detector import Detector, FeatureMap, Output, Part, Stem
+from hf_daod.core.structures import Images, Predictions, Stem
+from hf_daod.models.detector import Detector, FeatureMap, Output, Part
 from hf_daod.models.fast.products import dense, working_type
 from hf_daod.models.parts import backbone
 from hf_daod.models.parts.class_heads import replace_rows

@@ -15,8 +15,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from hf_daod.core.structures import Images, Predictions, Size
-from hf_daod.models.detector import Detector, FeatureMap, Output, Stem
+from hf_daod.core.structures import Images, Predictions, Size, Stem
+from hf_daod.models.detector import Detector, FeatureMap, Output
 from hf_daod.models.fast.fusing import fuse
 from hf_daod.models.parts import norms
 from hf_daod_kernels.integration import attention_blocks, use_fast_attention

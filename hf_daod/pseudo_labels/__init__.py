@@ -1,0 +1,1 @@
+"""Where the boxes that a student learns come from."""

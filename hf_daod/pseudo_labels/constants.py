@@ -1,0 +1,31 @@
+"""The tuned constants of pseudo-labels, each with its reason. docs/accuracy.md says what data they were tuned on."""
+
+from hf_daod.inference.tta import Augmentation
+
+# Test-time augmentation. Each view shifts objects against the backbone's stride, so its errors are partly its own.
+# Crops are not among them: they shrink the boxes of a detector that was not trained on crops.
+TEACHING_VIEWS = (Augmentation(), Augmentation(1, True), Augmentation(0.85), Augmentation(1.15, True))
+
+# The second opinion's tokens. The last layers place boxes less well. The judge reads another layer than the teacher.
+TEACHING_DEPTH, JUDGING_DEPTH = 0.75, 0.5  # shares of the backbone's layers
+PIXELS_PER_PATCH = 9  # of the detector's input, near its own finest stride. At 13 the smallest class was missed.
+MOST_PATCHES = 2048  # an image; attention's cost is quadratic
+MOST_TARGET_IMAGES, MOST_SOURCE_IMAGES = 512, 200  # that heads are fitted on
+MOST_TOKEN_BYTES = 2**30  # for each of the two domains
+
+# Its head is small and briefly trained on purpose: a larger one learns the detector's errors too.
+HEAD_WIDTH, HEAD_DROPOUT, HEAD_STEPS, HEAD_BATCH, HEAD_RATE, HEAD_WEIGHT_DECAY = 64, 0.2, 400, 8, 3e-3, 0.05
+HEAT_SPREAD = 0.2  # the deviation of an object's peak, as a share of its sides
+HEAD_COMPETENCE = 30  # AP50 on its own training boxes, under which a head can't see a class and has no vote on it
+SOURCE_HEAD_TRANSFER = 15  # AP50 against the detector on the target. Useful source heads had 27 and up, a blind one 3.
+
+# Thresholds. The one that maximises expected F1 lets false alarms breed from round to round, so it is raised.
+THRESHOLD_RAISE = 1.25
+LEAST_CLASS_SHARE = 0.5  # of all classes' threshold, or a class that the target lacks would be learnt from its noise
+DOUBTFUL_SHARE = 0.3  # of a threshold. Above it a box is neither an object nor background.
+
+# The ensemble's vote on a pseudo-label, against the teacher's 1. At equal votes the teacher confirms its own errors.
+ENSEMBLE_VOTES = 2
+LABELLER_VOTES = 3  # against the source detector's 1: the user says that it is stronger, but it has its own errors
+MOST_LABELLED_AHEAD = 2048  # a target this small is labelled in batches, which is faster than as training meets it
+MOST_CACHED_IMAGES = 200_000  # whose ensemble labels a process keeps, at about 2 kB each

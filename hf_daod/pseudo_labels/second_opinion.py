@@ -1,0 +1,126 @@
+"""A second opinion that doesn't share the detector's errors: small heads on a frozen foundation model's tokens."""
+
+import itertools
+import logging
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from statistics import mean
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hf_daod.batches.views import Sample
+from hf_daod.core.records import Detections
+from hf_daod.core.structures import Size
+from hf_daod.inference.tta import merge
+from hf_daod.models.foundation import FoundationModel, Unavailable
+from hf_daod.pseudo_labels import constants
+from hf_daod.pseudo_labels.thresholds import class_thresholds
+from hf_daod.pseudo_labels.token_head import TokenHead
+
+logger = logging.getLogger(__name__)
+
+NO_SECOND_OPINION = "none"
+_IMAGES_FOR_GRID = 16
+TEACHING, JUDGING = 0, 1  # an image's two layers of tokens
+
+
+def load_backbone(location: str, device: torch.device) -> FoundationModel:
+    return FoundationModel(location, (constants.TEACHING_DEPTH, constants.JUDGING_DEPTH), device)
+
+
+def backbone_if_available(location: str, device: torch.device) -> tuple[FoundationModel | None, str]:
+    """And what the summary says of it."""
+    if location == NO_SECOND_OPINION:
+        return None, NO_SECOND_OPINION
+    try:
+        return load_backbone(location, device), "used"
+    except Unavailable as error:
+        logger.warning("Going on without a second opinion, so the run may gain less. %s", error)
+        return None, "unavailable"
+
+
+def patch_grid(sizes: Sequence[Size]) -> Size:
+    """Rows and columns of patches for images like these. Images of another shape are stretched to it."""
+    height, width = sorted(sizes, key=lambda size: size[1] / size[0])[len(sizes) // 2]
+    side = max(constants.PIXELS_PER_PATCH, math.sqrt(height * width / constants.MOST_PATCHES))
+    return max(1, round(height / side)), max(1, round(width / side))
+
+
+def images_that_fit(backbone: FoundationModel, grid: Size) -> int:
+    """In the cache of tokens, which has two layers of two bytes a value."""
+    return constants.MOST_TOKEN_BYTES // (4 * backbone.width * math.prod(grid))
+
+
+def source_examples(samples: Iterator[Sample], backbone: FoundationModel) -> tuple[list[Tensor], list[Detections]]:
+    if not (first := list(itertools.islice(samples, _IMAGES_FOR_GRID))):
+        return [], []
+    grid = patch_grid([sample.size for sample in first])
+    kept = itertools.islice(itertools.chain(first, samples), images_that_fit(backbone, grid))
+    pairs = [(backbone.tokens(sample.pixels, grid), sample.objects) for sample in kept]
+    return [tokens for tokens, _ in pairs], [objects for _, objects in pairs]
+
+
+def with_heads(found: Detections, heads: Sequence[TokenHead], tokens: Tensor) -> Detections:
+    """The detector and each head have one vote, unless a head could not learn the class."""
+    votes = np.stack([np.ones(heads[0].classes), *(head.votes.cpu().numpy() for head in heads)])
+    return merge([found, *(head.detect(tokens) for head in heads)], votes)
+
+
+@dataclass(frozen=True)
+class Fitting:
+    """Fits heads on cached tokens, each (2, rows, columns, width)."""
+
+    classes: int
+    device: torch.device
+    target_tokens: Sequence[Tensor]
+    target_found: Sequence[Detections]  # by the detector
+    source_tokens: Sequence[Tensor]  # empty without source data
+    source_labels: Sequence[Detections]
+
+    def _fit(self, tokens: Sequence[Tensor], layer: int, labels: Sequence[Detections], true: bool = False) -> TokenHead:
+        thresholds = np.zeros(self.classes, np.float32) if true else class_thresholds(labels, self.classes)
+        head = TokenHead(tokens[0].shape[-1], self.classes).to(self.device)
+        return head.fit([each[layer] for each in tokens], labels, thresholds)
+
+    @cached_property
+    def source_heads(self) -> list[TokenHead]:
+        """One that learnt the source's true labels, unless it is blind on the target."""
+        if not self.source_tokens:
+            return []
+        head = self._fit(self.source_tokens, TEACHING, self.source_labels, true=True)
+        tokens = [each[TEACHING] for each in self.target_tokens]
+        thresholds = class_thresholds(self.target_found, self.classes)
+        agreements = head.agreement_by_class(tokens, self.target_found, thresholds).values()
+        return [head] if not agreements or mean(agreements) >= constants.SOURCE_HEAD_TRANSFER else []
+
+    def _merged(self, heads: Sequence[TokenHead]) -> list[Detections]:
+        pairs = zip(self.target_found, self.target_tokens, strict=True)
+        return [with_heads(found, heads, tokens[TEACHING]) for found, tokens in pairs]
+
+    @cached_property
+    def teaching_heads(self) -> list[TokenHead]:
+        """A first head improves the detector's labels, and a second learns those. One that saw true labels stays."""
+        first = self.source_heads or [self._fit(self.target_tokens, TEACHING, self.target_found)]
+        return [*self.source_heads, self._fit(self.target_tokens, TEACHING, self._merged(first))]
+
+    @cached_property
+    def labels(self) -> list[Detections]:
+        """On the target's images, by the detector and the teaching heads."""
+        return self._merged(self.teaching_heads)
+
+    def reference(self, found: Sequence[Detections]) -> list[Detections]:
+        """The judge's boxes on the first images, given its own detections there.
+
+        Its heads teach nobody, read another layer, and never saw the image that they label. They learn the `labels`
+        of the other images: on the detector's own boxes they would count its corrected errors as new ones.
+        """
+        if len(self.target_tokens) < 2:
+            return list(found)
+        others = [self._fit(self.target_tokens[half::2], JUDGING, self.labels[half::2]) for half in (1, 0)]
+        return [
+            with_heads(own, [others[index % 2]], self.target_tokens[index][JUDGING]) for index, own in enumerate(found)
+        ]

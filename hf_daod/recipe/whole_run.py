@@ -1,0 +1,126 @@
+"""A whole run: check everything, begin or resume, train, and hand over the results."""
+
+import json
+import logging
+from collections.abc import Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import rich
+
+from hf_daod import distributed
+from hf_daod.core.errors import UserError
+from hf_daod.core.records import Dataset
+from hf_daod.core.run_folder import START, RunFolder
+from hf_daod.evaluation.tables import score_table
+from hf_daod.inference.shrinking import warn_of_shrinking
+from hf_daod.models import runtime
+from hf_daod.models.detector import Detector
+from hf_daod.models.storage import family_at, load_preprocessing
+from hf_daod.recipe.config import Recipe
+from hf_daod.recipe.placement import inputs_around, require_apart
+from hf_daod.reporting.card import write_card
+from hf_daod.reporting.facts import score_columns
+from hf_daod.reporting.report.writing import write_report
+from hf_daod.reporting.upload import check_access, push
+from hf_daod.runs.accelerator import checked_accelerator, uses_bf16
+from hf_daod.runs.create_or_resume import begin_or_continue
+from hf_daod.runs.inputs.datasets import NO_OBJECTS, leaked_images, open_data, with_classes
+from hf_daod.runs.lengths import stage_steps
+from hf_daod.runs.own_files import OwnFiles
+from hf_daod.runs.record import RunRecord, locked
+from hf_daod.runs.stages import Stages
+from hf_daod.runs.summary import stage_before, summarise
+
+logger = logging.getLogger(__name__)
+
+
+def _hand_over(recipe: Recipe, stages: Stages, setup: dict[str, Any], leaked: list[str]) -> None:
+    first, folder, datasets = stage_before(stages.recipe, stages.record), stages.folder, stages.datasets
+    after, preprocessing = stages.load(list(stages.record.steps)[-1])
+    method = {
+        "title": recipe.title or recipe.name,
+        "citation": recipe.citation,
+        "left_out": [part for part, used in recipe.parts().items() if not used],
+    }
+    summary = summarise(stages.recipe, stages.record, datasets, method, setup, after, leaked)
+    with OwnFiles(folder).writing() as draft:
+        write_card(summary, draft.model)
+    with OwnFiles(folder).writing() as draft:
+        write_report(folder, summary, stages.load(first)[0] if first else None, after, preprocessing, datasets, draft)
+    with OwnFiles(folder).writing() as draft:  # last, since it marks the run as finished
+        draft.summary.write_text(json.dumps(summary, indent=1), encoding="utf-8")
+
+
+def _warn_of_shrinking(datasets: Mapping[str, Dataset], folder: RunFolder) -> None:
+    preprocessing = load_preprocessing(str(folder.stage(START)))
+    for dataset in datasets.values():
+        warn_of_shrinking(dataset, preprocessing)
+
+
+def _show(summary: dict[str, Any], folder: RunFolder) -> None:
+    if columns := score_columns(summary):
+        rich.print(score_table(columns))
+    if summary["selection"]["mode"] == "auto":
+        print(summary["selection"]["reason"])
+    for title, path in (("Model", folder.model), ("Report", folder.report), ("Before and after", folder.picture)):
+        if path.exists():
+            print(f"{title}: {path}")
+
+
+def _family(model: str, stored: RunRecord | None, folder: RunFolder) -> type[Detector]:
+    """A run that has trained goes by its own copies, since `model` may be gone."""
+    copies = (folder.stage(START), folder.model) if stored and stored.has_trained(folder) else ()
+    return family_at(next((path for path in copies if path.exists()), model))
+
+
+def run(recipe: Recipe, objects: Mapping[str, Any] = NO_OBJECTS) -> dict[str, Any]:
+    """Gives the summary. `objects` has the `datasets` objects that the recipe's locations stand for."""
+    recipe.require_inputs()
+    folder = RunFolder(Path(recipe.output or f"runs/{recipe.name}").expanduser())
+    accelerator = checked_accelerator(recipe, recipe.batch_size, folder.path)
+    if stored := distributed.on_main(partial(RunRecord.read, folder)):
+        recipe = stored.with_kept_defaults(recipe)
+    if recipe.model is not None:
+        recipe = recipe.suited_to(distributed.on_main(partial(_family, recipe.model, stored, folder)))
+    if recipe.push_to_hub is not None:
+        distributed.on_main(partial(check_access, recipe.push_to_hub, recipe.public))
+    with accelerator.local_main_process_first():  # it fills the caches
+        datasets = open_data(recipe, objects)
+    data = {role: (recipe.locations(role), dataset) for role, dataset in datasets.items()}
+    around = distributed.on_main(partial(inputs_around, folder.path, recipe.model, data))
+    if around and not (stored and stored.has_trained(folder)):  # an earlier release allowed it
+        require_apart(folder.path, around)
+    steps = stage_steps(recipe, datasets)
+    setup = {
+        "device": accelerator.device.type,
+        "processes": accelerator.num_processes,
+        "precision": "bf16" if uses_bf16(recipe, accelerator.device) else "float32",
+        "attention": runtime.prepare(accelerator.device, recipe.attention),
+    }
+    with locked(folder.path):
+        record = distributed.on_main(
+            partial(begin_or_continue, recipe, datasets, steps, folder, accelerator.device, set(around))
+        )
+        if not all(distributed.gather(folder.record.exists())):
+            raise UserError(f"--output {folder.path} must be on a file system that all machines share.")
+        if distributed.on_main(folder.summary.exists):
+            logger.info("%s holds this run, and it is finished. A larger --steps would continue it.", folder.path)
+        else:
+            matched = with_classes(recipe, datasets, tuple(record.classes))
+            stages = Stages(record.resolve(recipe), record, folder, matched, accelerator)
+            distributed.on_main(partial(_warn_of_shrinking, matched, folder))
+            leaked = distributed.on_main(partial(leaked_images, matched))
+            accelerator.init_trackers(folder.logs.name)
+            try:
+                stages.run()
+            finally:
+                for tracker in accelerator.trackers:
+                    tracker.finish()
+            distributed.on_main(partial(_hand_over, recipe, stages, setup, leaked))
+        summary = distributed.on_main(lambda: json.loads(folder.summary.read_bytes()))
+        distributed.on_main(partial(_show, summary, folder))
+        if (repo := recipe.push_to_hub) is not None:
+            distributed.on_main(lambda: print(f"Uploaded: {push(folder.model, repo, recipe.public)}"))
+    return summary

@@ -1,0 +1,1 @@
+"""A run on disk: its options, inputs, stages, record and summary."""

@@ -1,0 +1,84 @@
+"""Begins a run in its folder, or takes up the one that is there."""
+
+import copy
+from collections.abc import Collection
+
+import torch
+
+from hf_daod.core.errors import UserError
+from hf_daod.core.records import Dataset
+from hf_daod.core.run_folder import START, RunFolder
+from hf_daod.models.detector import Execution
+from hf_daod.models.families.catalog import as_detector
+from hf_daod.runs.inputs import fingerprints
+from hf_daod.runs.inputs.changes import follow_inputs
+from hf_daod.runs.inputs.datasets import source_classes, usual_image_size, with_classes
+from hf_daod.runs.inputs.detector import first_detector
+from hf_daod.runs.inputs.mirroring import mirrors_by_answers, mirrors_by_names
+from hf_daod.runs.lengths import epoch_steps
+from hf_daod.runs.options import RunOptions
+from hf_daod.runs.own_files import OwnFiles
+from hf_daod.runs.plan import Scale
+from hf_daod.runs.record import RunRecord
+from hf_daod.runs.stages import export
+from hf_daod.training.learner import explaining_memory
+
+
+@explaining_memory()
+def _begin(
+    recipe: RunOptions, datasets: dict[str, Dataset], steps: dict[str, int], folder: RunFolder, device: torch.device
+) -> RunRecord:
+    classes = source_classes(recipe, datasets["source"]) if recipe.trains_classes else recipe.classes
+    detector, preprocessing = first_detector(recipe, classes or (), recipe.seed, recipe.trains_classes)
+    last = recipe.plan()[-1]
+    image = usual_image_size(datasets[last.streams[-1]], preprocessing)
+    scale = Scale(steps[last.name], epoch_steps(last, datasets, recipe.batch_size), image)
+    record = RunRecord.begin(recipe, steps, scale, detector.classes)
+    # What the options can't tell must fail now, or the corrected command would count as another run.
+    datasets |= with_classes(recipe, datasets, detector.classes)
+    teachers = [stage.method(detector, preprocessing).survey_options for stage in record.resolve(recipe).plan()]
+    for flag in ("pseudo_labels", "labeller"):
+        if getattr(recipe, flag) is not None and not any(teachers):
+            raise UserError(f"{recipe.name} has no teacher to merge --{flag} with. Use dru, mean_teacher or mrt.")
+    record.mirror = mirrors_by_names(recipe.mirror, detector.classes)
+    if record.mirror and recipe.mirror == "auto" and recipe.model is not None:
+        asked = as_detector(copy.deepcopy(detector.stock), execution=Execution(recipe.attention))
+        asked.prepare_for(preprocessing)
+        familiar = datasets["source" if "source" in datasets else "target"]
+        record.mirror = mirrors_by_answers(asked.to(device).eval(), preprocessing, familiar, recipe.seed)
+    folder.labels.unlink(missing_ok=True)
+    for name in steps:
+        folder.survey(name).unlink(missing_ok=True)
+    export(detector, preprocessing, folder, folder.stage(START))
+    return record
+
+
+def begin_or_continue(
+    recipe: RunOptions,
+    datasets: dict[str, Dataset],
+    steps: dict[str, int],
+    folder: RunFolder,
+    device: torch.device,
+    unwatched: Collection[str],
+) -> RunRecord:
+    """`unwatched` are the flags of inputs that hold the run's own files, and so change with it."""
+    record, own = RunRecord.read(folder), OwnFiles(folder)
+    own.remove_drafts()
+    prints = {role: fingerprints.of_dataset(dataset) for role, dataset in datasets.items()}
+    prints |= fingerprints.of_files(recipe.model, recipe.pseudo_labels, recipe.labeller)
+    prints = {role: each for role, each in prints.items() if role not in unwatched}
+    if record and record.has_trained(folder):
+        record.continue_as(recipe, steps, folder)
+        follow_inputs(record, prints, datasets, folder)
+        if record.trained_to_the_end and folder.summary.exists():
+            return record
+        own.adopt()
+        own.vacate(folder.summary)  # it marks a finished run
+    else:
+        if record:
+            own.adopt()
+        record = _begin(recipe, datasets, steps, folder, device)
+        record.inputs = prints
+    record.write(folder)
+    record.write_config(folder, recipe)
+    return record

@@ -1,0 +1,162 @@
+"""A run's data, checked before any training."""
+
+import itertools
+import logging
+import os
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, fields
+from types import MappingProxyType
+from typing import Any
+
+from hf_daod.core.errors import UserError, require
+from hf_daod.core.records import Dataset
+from hf_daod.core.structures import Size
+from hf_daod.data.classes import MatchedDataset, distinct_names, mapped_names, match_classes
+from hf_daod.data.cleaning import describe_problem
+from hf_daod.data.external_labels import ExternallyLabelled
+from hf_daod.data.holdout import HeldOut, check_share
+from hf_daod.data.images.decoding import UnreadableImage, image_size
+from hf_daod.data.images.duplicates import shared_images
+from hf_daod.data.indexed import listed
+from hf_daod.data.joining import join
+from hf_daod.data.opening import check_images, open_dataset
+from hf_daod.data.options import DataOptions
+from hf_daod.data.splits import Purpose
+from hf_daod.evaluation.scoring import scored_labels
+from hf_daod.models.preprocessing import Preprocessing
+from hf_daod.runs.inputs.data_objects import given_as
+
+logger = logging.getLogger(__name__)
+
+_IMAGES_FOR_USUAL_SIZE = 9
+_SHARED_IMAGES_LOGGED = 3
+ROLES = ("source", "target", "val")
+NO_OBJECTS: Mapping[str, Any] = MappingProxyType({})
+
+
+@dataclass(frozen=True, kw_only=True)
+class InputOptions:
+    source: str | None = None
+    """Labelled images: a file, a folder or hf://datasets/ORG/NAME."""
+    target: str | list[str] | None = None
+    """Images or video of the new domain. Their labels, if any, are never used. Repeatable."""
+    val: str | None = None
+    """Labelled images to report on, never to decide on."""
+    val_share: float | None = None
+    """Report on only this share of --val, or of --source without one, and keep it out of training. Such as 0.2."""
+    val_seed: int = 0
+    """Chooses that share. It is apart from --seed, so that runs with other seeds are scored on the same images."""
+    pseudo_labels: str | None = None
+    """Another model's detections on --target, to merge with the teacher's: a COCO file, or an Ultralytics folder."""
+    labeller: str | None = None
+    """A stronger detector that labels --target once: a folder or a Hub id. A zero-shot one is given the classes."""
+    source_options: DataOptions = DataOptions()
+    target_options: DataOptions = DataOptions()
+    val_options: DataOptions = DataOptions()
+    classes: list[str] | None = None
+    """Keep only these classes, with their weights. Training on --source may add some, and by default takes its own."""
+    class_map: dict[str, str | None] = field(default_factory=dict)
+    """Renames, merges or drops (null) the data's classes."""
+    score_classes: list[str] | None = None
+    """The classes to score. By default all that the detector and --val share."""
+
+    def __post_init__(self) -> None:
+        if isinstance(self.target, list):
+            require(bool(self.target) and all(self.target), "target", "a path, not empty")
+            places = [os.path.realpath(os.path.expanduser(each)) for each in self.target]
+            for repeat in (each for each, place in zip(self.target, places, strict=True) if places.count(place) > 1):
+                raise UserError(f"--target names {repeat} twice. Give it once.")
+            if len(self.target) == 1:  # the same run as with no list
+                object.__setattr__(self, "target", self.target[0])
+        if self.labeller is not None and self.pseudo_labels is not None:
+            raise UserError("Give --labeller or --pseudo_labels, not both.")
+        check_share(self.val_share)
+        if self.val_share is not None and self.val is None:
+            if self.source is None:
+                raise UserError("--val_share needs labelled images to take it from. Give them as --val.")
+            object.__setattr__(self, "val", self.source)
+            if self.val_options == DataOptions():
+                object.__setattr__(self, "val_options", self.source_options)
+
+    def locations(self, role: str) -> list[str]:
+        given = getattr(self, role)
+        return [given] if isinstance(given, str) else given or []
+
+
+def _open(inputs: InputOptions, role: str, location: str, objects: Mapping[str, Any]) -> Dataset:
+    options = getattr(inputs, f"{role}_options")
+    purpose: Purpose = "val" if role == "val" and inputs.val_share is None else "train"
+    try:
+        dataset = open_dataset(given_as(location, objects), options, purpose=purpose, labels=role != "target")
+        if role != "target" and not dataset.classes:
+            raise UserError(f"{location} has no labels. Only --target may be a bare folder of images, or video.")
+        check_images(dataset)
+    except UserError as error:
+        # Readers name their options as the commands with one dataset have them.
+        flags = "|".join(option.name for option in fields(DataOptions))
+        raise UserError(f"--{role}: " + re.sub(rf"--({flags})\b", rf"--{role}_options.\1", str(error))) from error
+    count = "a stream" if dataset.size is None else f"{dataset.size:,} images"
+    logger.info("%s: %s (%s), %s.", role, dataset.name, dataset.format, count)
+    return dataset
+
+
+def open_data(inputs: InputOptions, objects: Mapping[str, Any] = NO_OBJECTS) -> dict[str, Dataset]:
+    """By flag: "source", "target" and "val", where given. The target is opened without its labels.
+
+    `objects` has the `datasets` objects that locations stand for.
+    """
+    parts = {role: [_open(inputs, role, each, objects) for each in inputs.locations(role)] for role in ROLES}
+    if inputs.val_share is not None:
+        (pool,) = parts["val"]
+        held_out = HeldOut(pool, inputs.val_share, inputs.val_seed)
+        logger.info("val: %d of those images are held out.", held_out.dataset.size)
+        parts["val"] = [held_out.dataset]
+        for role in ("source", "target"):
+            parts[role] = [
+                held_out.removed_from(part) if location == inputs.val or shared_images(pool, part) else part
+                for location, part in zip(inputs.locations(role), parts[role], strict=True)
+            ]
+    return {role: join(own) for role, own in parts.items() if own}
+
+
+def with_classes(inputs: InputOptions, datasets: dict[str, Dataset], classes: tuple[str, ...]) -> dict[str, Dataset]:
+    """The datasets with the detector's classes. Those that have them already are left as they are."""
+    scored_labels(classes, inputs.score_classes if "val" in datasets else None)
+    matched = dict(datasets)
+    for role, dataset in datasets.items():
+        if isinstance(dataset, MatchedDataset | ExternallyLabelled):
+            continue
+        if role != "target":
+            matched[role] = match_classes(dataset, classes, inputs.class_map)
+        elif inputs.pseudo_labels is not None:
+            matched[role] = ExternallyLabelled(dataset, inputs.pseudo_labels, classes, inputs.class_map)
+    return matched
+
+
+def source_classes(inputs: InputOptions, source: Dataset) -> tuple[str, ...]:
+    classes = tuple(inputs.classes or mapped_names(source, inputs.class_map))
+    require(distinct_names(classes) == classes, "classes", "without repeats")
+    return classes
+
+
+def leaked_images(datasets: Mapping[str, Dataset]) -> list[str]:
+    """Tell and give the names of the images of --val that --source has too."""
+    if "val" not in datasets or "source" not in datasets:
+        return []
+    names = [name for name, _ in shared_images(datasets["val"], datasets["source"])]
+    if names:
+        told = describe_problem("Images of --val that --source has too", len(names), names[:_SHARED_IMAGES_LOGGED])
+        logger.warning("%s. The run learns from their labels, so its scores will be too high.", told)
+    return names
+
+
+def usual_image_size(dataset: Dataset, preprocessing: Preprocessing) -> Size:
+    """The middle one, by shape, of the first few images, resized."""
+    sizes = []
+    for record in itertools.islice(listed(dataset), _IMAGES_FOR_USUAL_SIZE):
+        with suppress(UnreadableImage):
+            width, height = image_size(record)
+            sizes.append(preprocessing.resized((height, width)))
+    return sorted(sizes, key=lambda size: size[1] / size[0])[len(sizes) // 2]

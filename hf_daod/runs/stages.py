@@ -1,0 +1,210 @@
+"""Runs a recipe's stages from wherever its checkpoints left off."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from hf_daod import distributed
+from hf_daod.batches.loader import Loader
+from hf_daod.core.files import remove_drafts
+from hf_daod.core.records import Dataset
+from hf_daod.core.run_folder import LAST, START, RunFolder
+from hf_daod.evaluation.scoring import score
+from hf_daod.evaluation.tables import as_json
+from hf_daod.inference.validation import truths_and_detections
+from hf_daod.models.detector import Detector, Execution
+from hf_daod.models.preprocessing import Preprocessing
+from hf_daod.models.storage import load_detector, load_for_inference, save_model
+from hf_daod.pseudo_labels.labeller import labelled_target
+from hf_daod.runs.accelerator import uses_bf16
+from hf_daod.runs.export_choice import ExportChoice
+from hf_daod.runs.migrations import migrated_state
+from hf_daod.runs.options import RunOptions
+from hf_daod.runs.own_files import OwnFiles
+from hf_daod.runs.plan import Stage
+from hf_daod.runs.record import RunRecord
+from hf_daod.runs.validation import Validation
+from hf_daod.selection.judge import Judge
+from hf_daod.selection.selector import Selector
+from hf_daod.selection.survey import Survey, SurveyOptions, take_survey
+from hf_daod.selection.survey_file import load_survey, save_survey
+from hf_daod.training.checkpoints import Checkpoint, Checkpoints
+from hf_daod.training.learner import Learner, explaining_memory
+from hf_daod.training.metrics_log import MetricsLog
+from hf_daod.training.trainer import Check, Incidents, Span, Trainer
+
+logger = logging.getLogger(__name__)
+
+
+def export(detector: Detector, preprocessing: Preprocessing, folder: RunFolder, place: Path) -> None:
+    with OwnFiles(folder).writing() as draft:
+        save_model(detector.stock, preprocessing, draft.path / place.relative_to(folder.path))
+
+
+@dataclass
+class Stages:
+    recipe: RunOptions  # resolved
+    record: RunRecord
+    folder: RunFolder
+    datasets: Mapping[str, Dataset]  # with the detector's classes
+    accelerator: Any
+    labeller_knows: Sequence[bool] = ()  # by class, once it has labelled the target
+
+    def result_of(self, stage: str) -> Path:
+        return self.folder.model if stage == list(self.record.steps)[-1] else self.folder.stage(stage)
+
+    def load(self, stage: str, dropout: float = 0.0, from_scratch: bool = False) -> tuple[Detector, Preprocessing]:
+        """The detector that a stage left, on the device."""
+        recipe = self.recipe
+        execution = Execution(recipe.attention, recipe.compile, recipe.activation_checkpointing)
+        detector, preprocessing = load_detector(self.result_of(stage), dropout, from_scratch, execution)
+        return detector.to(self.accelerator.device), preprocessing
+
+    def _conclude(self, stage: str, **facts: Any) -> None:
+        """Score the folder that a stage left, and record the stage as done."""
+        if "val" in self.datasets:
+            truths, found = truths_and_detections(*self.load(stage), self.datasets["val"])
+            facts["scores"] = as_json(score(truths, found, self.record.classes, self.recipe.score_classes))
+            if stage != START or self.recipe.model is not None:
+                moment = "at the start" if stage == START else f"after {stage}"
+                logger.info("AP50 %s: %.1f", moment, facts["scores"]["AP50"])
+        self.record.results[stage] = facts
+        distributed.on_main(partial(self.record.write, self.folder))
+
+    @property
+    def _source_stage(self) -> str:
+        """Its result is the detector that teaching must beat: the run's own source detector, or else the given one."""
+        return next(iter(self.record.steps)) if self.recipe.trains_classes else START
+
+    def _source(self) -> Detector:
+        return self.load(self._source_stage)[0]
+
+    def _survey(self, stage: Stage, options: SurveyOptions, preprocessing: Preprocessing) -> Survey:
+        """Taken once. Every process, and every later sitting, reads the same file."""
+        path, recipe, mirror = self.folder.survey(stage.name), self.recipe, self.record.mirror
+        images = self.record.horizon[stage.name] * recipe.batch_size
+        datasets = {stream: self.datasets[stream] for stream in stage.streams}
+
+        def take() -> None:
+            remove_drafts(path.parent)  # the file is written only once, so no later write would clear them
+            if not path.exists():
+                source, knows = self._source(), self.labeller_knows
+                survey = take_survey(options, source, preprocessing, datasets, images, recipe.seed, mirror, knows)
+                save_survey(survey, path)
+
+        distributed.on_main(take)
+        return load_survey(path, options, self._source(), preprocessing, mirror)
+
+    def _hand_on(
+        self,
+        stage: str,
+        detector: Detector,
+        selector: Selector | None,
+        survey: Survey | None,
+        preprocessing: Preprocessing,
+    ) -> Any:
+        """Export a stage's result. Gives the account of the choice, if there was one."""
+        selection = None
+        detector.threshold = detector.default_threshold
+        if survey is not None and (selector is None or selector.state.objection):
+            detector.threshold = distributed.on_main(lambda: Judge(survey, self._source()).examine(detector).threshold)
+        if selector is not None:
+            if selector.state.objection:  # the judge can be wrong, and then the user needs this one
+                distributed.on_main(partial(export, detector, preprocessing, self.folder, self.folder.stage(LAST)))
+            else:
+                distributed.on_main(partial(OwnFiles(self.folder).remove_model, self.folder.stage(LAST)))
+            detector, selection = selector.conclude(detector, self._source())
+        distributed.on_main(partial(export, detector, preprocessing, self.folder, self.result_of(stage)))
+        return selection
+
+    def _train(self, stage: Stage, previous: str, checkpoints: Checkpoints, checkpoint: Checkpoint | None) -> None:
+        recipe, record, device = self.recipe, self.record, self.accelerator.device
+        names = list(record.steps)
+        first = sum(record.steps[name] for name in names[: names.index(stage.name)])
+        from_scratch = previous == START and recipe.model is None and not recipe.detector.pretrained
+        detector, preprocessing = self.load(previous, stage.schedule.dropout, from_scratch)
+        if previous == START and recipe.trains_classes and detector.is_untrained:
+            logger.info("The model's backbone has never been trained, so all of it trains, with live batch norm.")
+            detector, _ = self.load(previous, stage.schedule.dropout, from_scratch=True)
+        if detector.from_scratch and recipe.activation_checkpointing:
+            logger.info("--activation_checkpointing leaves out the backbone while its batch norm is live.")
+        torch.manual_seed(recipe.seed + first)  # for the method's extra heads
+        method = stage.method(detector, preprocessing)
+        survey, selector, options = None, None, method.survey_options or SurveyOptions()
+        selects = recipe.select == "auto" and stage.name == names[-1]
+        if "target" in stage.streams and (selects or options.needs_survey):
+            survey = self._survey(stage, options, preprocessing)
+            method.begin(survey)
+            if selects:
+                source_step = record.steps.get(self._source_stage, 0)
+                selector = Selector(lambda: Judge(survey, self._source()), first, source_step)
+        steps = record.steps[stage.name]
+        checks: list[Check] = [] if selector is None else [ExportChoice(selector, method, steps)]
+        if "val" in self.datasets:
+            checks.append(Validation(recipe, method, preprocessing, self.datasets["val"], recipe.score_classes, steps))
+        workers = (1 if device.type == "cpu" else 8) if recipe.workers is None else recipe.workers
+        before = record.results[previous]
+        logged = (checkpoint.state if checkpoint else before)["journal_length"]
+        trainer = Trainer(
+            Learner(self.accelerator, method, recipe.optimizer, uses_bf16(recipe, device)),
+            Loader(
+                {stream: self.datasets[stream] for stream in method.views},
+                {stream: replace(view, mirror=view.mirror and record.mirror) for stream, view in method.views.items()},
+                preprocessing,
+                recipe.batch_size,
+                (recipe.seed, first),
+                device,
+                recipe.accumulation,
+                workers,
+                recipe.separate_shards,
+            ),
+            stage.schedule.for_family(detector.learning_rate),
+            Span(stage.name, first, steps, record.horizon[stage.name]),
+            recipe,
+            MetricsLog(self.folder.metrics, self.accelerator, logged),
+            checkpoints,
+            Incidents(**before["incidents"]),
+            checks,
+        )
+        trainer.run(checkpoint and replace(checkpoint, state=migrated_state(checkpoint.state)))
+        facts = {
+            "steps": trainer.done,
+            "trained_on": list(method.views),
+            "chosen": survey.chosen if survey else {},
+            "incidents": asdict(trainer.incidents),
+        }
+        facts["selection"] = self._hand_on(stage.name, method.exported, selector, survey, preprocessing)
+        length = distributed.on_main(lambda: trainer.metrics.length)
+        self._conclude(stage.name, journal_length=length, **facts)
+
+    def _take_labels(self, labeller: str) -> None:
+        recipe, record, target = self.recipe, self.record, self.datasets["target"]
+        device = str(self.accelerator.device)
+        load = partial(load_for_inference, labeller, recipe.attention, device, record.classes, "--labeller")
+        key = {role: record.inputs[role].parts for role in ("target", "labeller") if role in record.inputs}
+        labelled = labelled_target(load, target, record.classes, recipe.class_map, self.folder.labels, key)
+        self.datasets, self.labeller_knows = {**self.datasets, "target": labelled}, labelled.known
+
+    @explaining_memory()
+    def run(self) -> None:
+        if self.recipe.labeller is not None:
+            self._take_labels(self.recipe.labeller)
+        if START not in self.record.results:
+            self._conclude(START, journal_length=0, incidents=asdict(Incidents()))
+        for name, facts in list(self.record.results.items()):
+            if "val" in self.datasets and "scores" not in facts:  # --val has changed
+                self._conclude(name, **facts)
+        checkpoints = Checkpoints(self.folder.checkpoints, self.recipe.keep_checkpoints)
+        previous = START
+        for stage in self.recipe.plan():
+            if stage.name not in self.record.results:
+                latest = distributed.on_main(checkpoints.latest)
+                own = latest if latest and latest.state["stage"] == stage.name else None
+                self._train(stage, previous, checkpoints, own)
+                self.accelerator.free_memory()
+            previous = stage.name

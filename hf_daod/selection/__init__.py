@@ -1,0 +1,1 @@
+"""What is decided without labels: the norms, the reference boxes and the export."""

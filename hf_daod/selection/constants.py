@@ -1,0 +1,33 @@
+"""The tuned constants of label-free choices, each with its reason. docs/accuracy.md names the data."""
+
+from hf_daod.inference.tta import Augmentation
+
+# The calibration set. It has at most an eighth of the images that training sees, so that judging stays the lesser cost.
+MOST_CALIBRATION_IMAGES, TRAINING_IMAGES_PER_CALIBRATION_IMAGE = 128, 8
+
+# AdaBN. Where new statistics undo a change of contrast, flip consistency rises by 0.1 or more, to about 0.7. On mostly
+# empty images they make the detector repeat its false alarms, and it rises too, but only to about 0.3.
+ADABN_GAIN, ADABN_CONSISTENCY = 0.05, 0.5
+ADABN_IMAGES = 64  # of the calibration set, so that one pass over their crops fits any device
+UNMIRRORED_VIEW = Augmentation(0.92)  # stands in for the mirror image where a mirror changes classes
+SILENCE = 0.15  # squared score an image, added to the total so that finding nothing is not consistent
+
+# The judge's views of the source detector. None of them teaches.
+JUDGING_VIEWS = (Augmentation(0.92, True), Augmentation(0.96), Augmentation(1.04, True), Augmentation(1.08))
+
+# The judge. Agreement runs from 0 to 1.
+CHECKS, PATIENCE = 5, 3  # in a stage; and in a row without a chosen or a best teacher, before the run stops
+MARGIN = 0.02  # over the source detector. Where there is nothing to learn, self-training still gains about half that.
+# The reference shares the source detector's errors, so a better teacher can agree less than the best so far: by this
+# much, or by this share of the way from that best to 1, which is long where the reference is unreliable.
+TOLERANCE, DOUBT = 0.025, 0.25
+F1_TOLERANCE = 0.05  # the reference leans to the source detector: by 0.03 where both truly had the same F1
+GROUPS = 8  # of calibration images; the share on which a teacher leads says how sure the choice is
+BOXES_PER_OBJECT = 1.1  # at the export's threshold, for each of the reference, which leaves out the doubtful ones
+MOST_SIZE_DRIFT = 1.18  # of a box's sides, either way. Sound runs stay within 1.1, and harmful ones reach 1.3.
+MOST_COUNT_DRIFT = 4  # of the number of confident boxes, either way
+# With this lead in agreement, more confident boxes are only higher scores, which the export's threshold follows. DETR's
+# rise fivefold as it improves.
+LEAD_OVER_INFLATION = 0.15
+BOXES_TO_MISS_A_CLASS = 10  # a class with as many boxes has vanished when it keeps under one in so many
+BOXES_TO_SCORE_A_CLASS = 5  # one with a stray reference box or two would weigh as much as any other
