@@ -74,6 +74,15 @@ class Method(nn.Module):
     views: dict[str, View]  # the streams that it reads, "source" and "target", and how
     # For a method with a teacher: what it wants found out about the target. Only such a method takes external labels.
     survey_options: SurveyOptions | None = None
+    avoids_data_writes = False
+
+    def __init_subclass__(cls, avoids_data_writes: bool = False) -> None:
+        """A class that never writes a weight through `.data` may say so, and spare `models.prepared` some work.
+
+        A subclass doesn't inherit that promise.
+        """
+        super().__init_subclass__()
+        cls.avoids_data_writes = avoids_data_writes
 
     def __init__(self, student: Detector) -> None:
         super().__init__()

@@ -1,34 +1,28 @@
 """The contact sheet: some of a dataset's images with their boxes."""
 
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
 from pathlib import Path
 
-from PIL import ExifTags, Image
+from PIL import Image
 
 from hf_daod.core.drawing import draw, grid
 from hf_daod.core.errors import UserError
+from hf_daod.core.files import atomic
+from hf_daod.core.ownership import Ledger, place_around
 from hf_daod.core.records import Dataset, Frame, Record
 from hf_daod.data.images.decoding import UnreadableImage, decode, image_size
 
 SHEET_IMAGES = 12
 _COLUMNS, _CELL_SIDE = 4, 480
-_MARK = "hf_daod contact sheet"  # in its EXIF, by which a later one may replace it
+_LEDGER = ".hf-daod-sheets"  # beside the sheet
 
 
 def check_sheet(path: Path, data_folders: Iterable[str | Path]) -> None:
     """Raise if the sheet would replace anything but an earlier sheet, or become one of the data's images."""
-    if path.exists() and path.stat().st_size and not _is_sheet(path):
-        raise UserError(f"--sheet {path} exists and is no contact sheet, so it is kept. Choose another name.")
-    for folder in data_folders:
-        if path.resolve().is_relative_to(Path(folder).expanduser().resolve()):
-            raise UserError(f"--sheet {path} would pass for one of the data's images. Choose a place outside {folder}.")
-
-
-def _is_sheet(path: Path) -> bool:
-    with suppress(OSError, Image.DecompressionBombError), Image.open(path) as image:
-        return image.getexif().get(ExifTags.Base.Software) == _MARK
-    return False
+    if Ledger(path.parent / _LEDGER).is_users(path) and not (path.is_file() and path.stat().st_size == 0):
+        raise UserError(f"--sheet {path} exists and is no contact sheet, or was edited. Choose another name.")
+    if folder := place_around(path, data_folders):
+        raise UserError(f"--sheet {path} would pass for one of the data's images. Choose a place outside {folder}.")
 
 
 def save_sheet(sample: Sequence[Record], dataset: Dataset, path: Path) -> None:
@@ -36,13 +30,11 @@ def save_sheet(sample: Sequence[Record], dataset: Dataset, path: Path) -> None:
         raise UserError(f"{dataset.name} has no readable image for the contact sheet. Name their folder with --images.")
     sample = sorted(sample, key=lambda record: record.name)
     sheet = grid([_cell(record, dataset) for record in sample], _COLUMNS, [record.name for record in sample])
-    notes = Image.Exif()
-    notes[ExifTags.Base.Software] = _MARK
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        sheet.save(path, exif=notes)
-    except (OSError, ValueError) as error:
-        raise UserError(f"Can't write the contact sheet {path}: {error}. Give a writable .png or .jpg path.") from error
+    if (kind := Image.registered_extensions().get(path.suffix.lower())) not in Image.SAVE:
+        raise UserError(f"Can't write the contact sheet {path}. Give a .png or .jpg path.")
+    with atomic(path) as draft:
+        sheet.save(draft, kind)
+        Ledger(path.parent / _LEDGER).enter([draft])
 
 
 def _cell(record: Record, dataset: Dataset) -> Image.Image:

@@ -8,10 +8,11 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from hf_daod.core.errors import UserError
-from hf_daod.core.files import atomic, write_text
+from hf_daod.core.files import atomic
+from hf_daod.core.ownership import Ledger, place_around
 
 DETECTIONS, ANNOTATIONS, PICTURES = "detections.json", "annotations.json", "pictures"
-_RECEIPT = ".hf-daod-predict"  # a line for each output, with its fingerprint
+_LEDGER = ".hf-daod-predict"
 
 
 def _fingerprint(path: Path) -> str:
@@ -23,16 +24,13 @@ def _fingerprint(path: Path) -> str:
     return digest.hexdigest()
 
 
-def _is_ours(path: Path) -> bool:
-    receipt = path.with_name(_RECEIPT)
-    if path.is_symlink() or not (path.exists() and receipt.is_file()):
-        return False
-    return _fingerprint(path).encode() in receipt.read_bytes().split()
+def _ledger(folder: Path) -> Ledger:
+    return Ledger(folder / _LEDGER, _fingerprint)
 
 
 def _require_replaceable(folder: Path, names: Sequence[str]) -> None:
     for path in (folder / name for name in names):
-        if os.path.lexists(path) and not _is_ours(path):
+        if _ledger(folder).is_users(path):
             raise UserError(
                 f"{path} exists, and predict didn't write it, or it was changed since. "
                 "Move it away, or choose another --output."
@@ -43,14 +41,14 @@ def check_output(folder: Path, names: Sequence[str], inputs: Sequence[str]) -> N
     """`inputs` are the places that the data is read from."""
     if folder.exists() and not folder.is_dir():
         raise UserError(f"--output {folder} is a file. Give a folder.")
-    for place in (Path(each).expanduser().resolve() for each in inputs):
-        if folder.resolve().is_relative_to(place):
-            raise UserError(
-                f"--output {folder} is inside the data, where the results would later pass for its labels and "
-                f"images. Choose a folder outside {place}."
-            )
-        if any(place.is_relative_to(folder.resolve() / name) for name in (DETECTIONS, ANNOTATIONS, PICTURES)):
-            raise UserError(f"Writing to --output {folder} would replace the data, {place}. Choose another --output.")
+    if place := place_around(folder, inputs):
+        raise UserError(
+            f"--output {folder} is inside the data, where the results would later pass for its labels and "
+            f"images. Choose a folder outside {place}."
+        )
+    for data in inputs:
+        if place_around(data, (folder / name for name in (DETECTIONS, ANNOTATIONS, PICTURES))):
+            raise UserError(f"Writing to --output {folder} would replace the data, {data}. Choose another --output.")
     _require_replaceable(folder, names)
 
 
@@ -61,7 +59,6 @@ def replacing(folder: Path, names: Sequence[str]) -> Iterator[dict[str, Path]]:
         drafts = {name: stack.enter_context(atomic(folder / name)) for name in names}
         yield drafts
         _require_replaceable(folder, names)  # again, since hours may have passed
-        if PICTURES not in names and _is_ours(folder / PICTURES):
+        if PICTURES not in names and (folder / PICTURES).exists() and _ledger(folder).is_ours(folder / PICTURES):
             shutil.rmtree(folder / PICTURES)  # they show the earlier detections
-        receipt = "".join(f"{_fingerprint(draft)} {name}\n" for name, draft in drafts.items())
-    write_text(folder / _RECEIPT, receipt)
+        _ledger(folder).enter(drafts.values())

@@ -85,7 +85,7 @@ def uncertainty(predictions: Predictions) -> Tensor:
     return predictions.logits.var(0).mean((1, 2)).sum()
 
 
-class Dru(MeanTeacher):
+class Dru(MeanTeacher, avoids_data_writes=True):
     def __init__(self, student: Detector, teacher: TeacherConfig, config: DruConfig) -> None:
         super().__init__(student, teacher)
         block = config.mask_block if config.masked_view else None

@@ -79,7 +79,7 @@ class RetrainingConfig:
         return replace(self, every=self.every or max(1, round(self.period * scale.steps)))
 
 
-class MeanTeacher(Method):
+class MeanTeacher(Method, avoids_data_writes=True):
     def __init__(
         self, student: Detector, teacher: TeacherConfig, retraining: RetrainingConfig = RetrainingConfig()
     ) -> None:

@@ -21,7 +21,7 @@ def source_loss(predictions: Predictions, batch: SourceBatch, step: Step) -> Det
     return detection_loss(predictions, batch.targets, step["source_boxes"], images=step.images)
 
 
-class SourceOnly(Method):
+class SourceOnly(Method, avoids_data_writes=True):
     def __init__(self, student: Detector, view: View) -> None:
         super().__init__(student)
         self.views = {"source": view}

@@ -11,6 +11,7 @@ import rich
 
 from hf_daod import distributed
 from hf_daod.core.errors import UserError
+from hf_daod.core.ownership import place_around
 from hf_daod.core.records import Dataset
 from hf_daod.core.run_folder import START, RunFolder
 from hf_daod.evaluation.tables import score_table
@@ -19,7 +20,6 @@ from hf_daod.models import runtime
 from hf_daod.models.detector import Detector
 from hf_daod.models.storage import family_at, load_preprocessing
 from hf_daod.recipe.config import Recipe
-from hf_daod.recipe.placement import inputs_around, require_apart
 from hf_daod.reporting.card import write_card
 from hf_daod.reporting.facts import score_columns
 from hf_daod.reporting.report.writing import write_report
@@ -75,6 +75,13 @@ def _family(model: str, stored: RunRecord | None, folder: RunFolder) -> type[Det
     return family_at(next((path for path in copies if path.exists()), model))
 
 
+def _inputs_around(output: Path, recipe: Recipe, datasets: Mapping[str, Dataset]) -> dict[str, Path]:
+    """By flag, the input's folder that is or holds `output`. A label file's images may lie anywhere."""
+    folders = {role: [*map(Path, recipe.locations(role)), *own.image_folders()] for role, own in datasets.items()}
+    folders["model"] = list(map(Path, recipe.locations("model")))
+    return {role: place for role, own in folders.items() if (place := place_around(output, own))}
+
+
 def run(recipe: Recipe, objects: Mapping[str, Any] = NO_OBJECTS) -> dict[str, Any]:
     """Gives the summary. `objects` has the `datasets` objects that the recipe's locations stand for."""
     recipe.require_inputs()
@@ -88,10 +95,13 @@ def run(recipe: Recipe, objects: Mapping[str, Any] = NO_OBJECTS) -> dict[str, An
         distributed.on_main(partial(check_access, recipe.push_to_hub, recipe.public))
     with accelerator.local_main_process_first():  # it fills the caches
         datasets = open_data(recipe, objects)
-    data = {role: (recipe.locations(role), dataset) for role, dataset in datasets.items()}
-    around = distributed.on_main(partial(inputs_around, folder.path, recipe.model, data))
-    if around and not (stored and stored.has_trained(folder)):  # an earlier release allowed it
-        require_apart(folder.path, around)
+    around = distributed.on_main(partial(_inputs_around, folder.path, recipe, datasets))
+    if around and not (stored and stored.has_trained(folder)):  # what has trained there must be able to go on
+        role, place = next(iter(around.items()))
+        raise UserError(
+            f"--output {folder.path} would lie in --{role} ({place}), and the run's files would become part of it. "
+            "Choose an --output outside it."
+        )
     steps = stage_steps(recipe, datasets)
     setup = {
         "device": accelerator.device.type,

@@ -44,7 +44,7 @@ def _results(summary: dict[str, Any]) -> list[EvalResult]:
 
 def _roles_learnt(summary: dict[str, Any]) -> list[str]:
     """The data that shaped the export. A given detector that is exported unchanged has seen none."""
-    if (summary.get("selection") or {}).get("is_source"):
+    if summary["selection"]["is_source"]:
         return ["source"] if summary["base_model"]["kind"] == "backbone" else []
     return [role for role in summary["data"] if role != "val"]
 

@@ -9,18 +9,18 @@ _ROLES = {"source": "Source data", "target": "Target data, labels unused", "val"
 
 
 def is_adapted(summary: Mapping[str, Any]) -> bool:
-    return "target" in summary["data"] and not (summary.get("selection") or {}).get("is_source")
+    return "target" in summary["data"] and not summary["selection"]["is_source"]
 
 
 def learnt_the_target(summary: Mapping[str, Any]) -> bool:
     """False also for an export from before the first step on the target, which at most AdaBN has changed."""
     supervised = sum(stage["steps"] for stage in summary["stages"] if stage["name"] == "source_only")
-    return is_adapted(summary) and (summary.get("selection") or {}).get("step", summary["steps"]) > supervised
+    return is_adapted(summary) and summary["selection"]["step"] > supervised
 
 
 def leak(summary: Mapping[str, Any]) -> str:
     """A sentence if some validation images are source images too."""
-    if not (count := summary.get("val_images_in_source", {}).get("count")):
+    if not (count := summary["val_images_in_source"]["count"]):
         return ""
     return f"The source data has {count:,} of the validation images too, so these scores are too high."
 
@@ -41,12 +41,12 @@ def overview(summary: Mapping[str, Any]) -> dict[str, str]:
     for role, data in summary["data"].items():
         size = "streamed" if data["images"] is None else f"{data['images']:,} images"
         rows[_ROLES[role]] = f"{data['name']} ({data['format']}, {size})"
-    if "source" in summary["data"] and all(stage.get("trained_on") == ["target"] for stage in summary["stages"]):
+    if "source" in summary["data"] and all(stage["trained_on"] == ["target"] for stage in summary["stages"]):
         rows[_ROLES["source"]] += ", which only the second opinion learnt from"
     for role, data in summary["data"].items():
-        if problems := data.get("problems"):  # the files' names may be private
+        if problems := data["problems"]:  # the files' names may be private
             rows[f"Problems in --{role}"] = "; ".join(f"{problem}: {count:,}" for problem, count in problems.items())
-    if changed := summary.get("changed_inputs"):
+    if changed := summary["changed_inputs"]:
         rows["Changed after training began"] = ", ".join(f"--{role}" for role in changed)
     rows["Classes"] = ", ".join(summary["classes"])
     rows["Steps"] = ", ".join(f"{stage['steps']:,} of {stage['name']}" for stage in summary["stages"])
@@ -54,7 +54,7 @@ def overview(summary: Mapping[str, Any]) -> dict[str, str]:
         rows["Steps"] += "; these weights took none of those on the target"
     if left_out := summary["method"]["left_out"]:
         rows["Left out of the published method"] = ", ".join(left_out)
-    chosen = summary["stages"][-1]["chosen"] or {}
+    chosen = summary["stages"][-1]["chosen"]
     if chosen.get("norms", "source") != "source" and is_adapted(summary):
         rows["AdaBN"] = f"statistics of the {chosen['norms']} measured on the target"
     if chosen.get("second_opinion", "none") != "none":

@@ -72,11 +72,11 @@ def begin_or_continue(
         follow_inputs(record, prints, datasets, folder)
         if record.trained_to_the_end and folder.summary.exists():
             return record
-        own.adopt()
+        record.migrate(folder)
         own.vacate(folder.summary)  # it marks a finished run
     else:
         if record:
-            own.adopt()
+            record.migrate(folder)
         record = _begin(recipe, datasets, steps, folder, device)
         record.inputs = prints
     record.write(folder)

@@ -1,63 +1,107 @@
-"""From what earlier releases stored to today's: settings, a run's record and a checkpoint's state."""
+"""From each stored format to the next. No other module knows what an earlier format looked like.
+
+A stored run keeps its own value of each option whose default has changed since, in its record's `kept_defaults`.
+"""
 
 import logging
+import shutil
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
+from hf_daod.core.files import explaining_writes
+from hf_daod.core.ownership import Ledger
+from hf_daod.core.records import Dataset
+from hf_daod.core.run_folder import RunFolder
+from hf_daod.data.streams.shuffling import LANES, Lane
 from hf_daod.reporting.facts import by_flag
+from hf_daod.reporting.upload import CARD
+from hf_daod.runs.own_files import MODEL_FILES, free_name
+from hf_daod.training.checkpoints import Checkpoint
 
 logger = logging.getLogger(__name__)
 
-# A run keeps its own value of these where today's command leaves them at their default, which has changed or is new.
+# The flags whose defaults are not what they were in an earlier format.
 _CHANGED_DEFAULTS = (
     *("teacher.tta", "teacher.second_opinion", "teacher.mosaic", "teacher.threshold", "teacher.nms"),
-    *("teacher.calibrate", "dru.masked_view", "dru.historical_loss", "dru.dynamic", "dru.teacher_interval"),
-    *("retraining.enabled", "thresholds.dynamic", "mae.enabled", "mae.stage"),
-    *("schedule.learning_rate", "optimizer.slow_factor", "mirror"),
-    *("discriminators.backbone", "discriminators.encoder", "discriminators.decoder"),
+    *("teacher.calibrate", "dru.masked_view", "dru.historical_loss", "dru.dynamic", "retraining.enabled"),
+    *("thresholds.dynamic", "mae.enabled", "mae.stage", "source_loss", "schedule.rate_factor"),
+    *("discriminators.backbone", "discriminators.encoder", "discriminators.decoder", "optimizer.slow_factor"),
 )
 
 
 def migrated_settings(settings: dict[str, Any]) -> dict[str, Any]:
-    """`teacher.looks` marks settings of format 1. What has come since is turned off in them."""
+    """A config file has no version, but only format 1 had `teacher.looks`. What has come since is turned off."""
     teacher = settings.get("teacher")
     if not isinstance(teacher, dict) or "looks" not in teacher:
         return settings
     teacher = dict(teacher)
     teacher = {"tta": teacher.pop("looks") != "whole", "second_opinion": "none", "mosaic": 0} | teacher
-    mae = {"mae": {"stage": True} | settings["mae"]} if isinstance(settings.get("mae"), dict) else {}
-    return settings | {"teacher": teacher} | mae
+    return settings | {"teacher": teacher}
+
+
+def _record_from_1(record: dict[str, Any]) -> dict[str, Any]:
+    """Format 1 always mirrored, held nothing out, read no video, and had numbers as its default rates."""
+    if looks := record["requested"].get("teacher", {}).get("looks"):
+        logger.info("This run's --teacher.looks %s is now --teacher.tta %s.", looks, str(looks != "whole").lower())
+    requested = migrated_settings(record["requested"]) | {"mirror": True, "val_share": None, "labeller": None}
+    changed = ("mirror", "teacher_interval", "learning_rate")
+    kept = {flag: value for flag, value in by_flag(requested).items() if flag.endswith(changed)}
+    kept["target_options.frame_rate"] = 0
+    resolved = migrated_settings(record["resolved"])
+    return record | {"requested": requested, "resolved": resolved, "kept_defaults": kept, "inputs": {}}
+
+
+def _record_from_2(record: dict[str, Any]) -> dict[str, Any]:
+    """In format 2, `dru`, `mrt` and `mean_teacher` trained by what is now `adapt`."""
+    kept = {flag: value for flag, value in by_flag(record["requested"]).items() if flag in _CHANGED_DEFAULTS}
+    # A stage that was finished in format 1 lacks these.
+    results = {
+        name: {"trained_on": None, "chosen": {}, "selection": None} | own for name, own in record["results"].items()
+    }
+    return record | {"kept_defaults": kept | record["kept_defaults"], "results": results}
 
 
 def migrated_record(record: dict[str, Any]) -> dict[str, Any]:
-    record = record if record["format_version"] > 1 else _from_format_1(record)
-    if "val_share" in record["requested"]:
-        return record
-    # This run held nothing out, and left out the videos among its target's images. Its rates were numbers by default.
-    rates = {flag: value for flag, value in by_flag(record["requested"]).items() if flag.endswith(".learning_rate")}
-    kept = record.get("kept_defaults", {}) | rates | {"target_options.frame_rate": 0}
-    return record | {"requested": record["requested"] | {"val_share": None, "labeller": None}, "kept_defaults": kept}
+    """Its `format_version` stays until `migrate_files` has been called."""
+    for migrate in (_record_from_1, _record_from_2)[record["format_version"] - 1 :]:
+        record = migrate(record)
+    return record
 
 
-def _from_format_1(record: dict[str, Any]) -> dict[str, Any]:
-    requested = migrated_settings(record["requested"]) | {"mirror": True}  # always, before there was an option
-    if "teacher" in requested and (looks := record["requested"]["teacher"].get("looks")):
-        logger.info("This run's --teacher.looks %s is now --teacher.tta %s.", looks, str(looks != "whole").lower())
-    kept = {flag: value for flag, value in by_flag(requested).items() if flag in _CHANGED_DEFAULTS}
-    resolved = migrated_settings(record["resolved"])
-    return record | {"requested": requested, "resolved": resolved, "kept_defaults": kept, "format_version": 2}
+def migrate_files(folder: RunFolder, version: int) -> None:
+    """Format 1 had no ledger. Only a file's time can tell of an edit there."""
+    if version > 1 or folder.ledger.exists():
+        return
+    finished = folder.summary.stat().st_mtime if folder.summary.exists() else float("inf")
+    models = [place / name for place in (folder.model, *folder.stages.glob("*")) for name in (*MODEL_FILES, CARD)]
+    results = [*models, folder.summary, folder.report, folder.picture]
+    own = [path for path in results if path.is_file() and path.stat().st_mtime <= finished]
+    for card in (path for path in own if path.name == CARD):  # copies lose their times, and a card is what people edit
+        with explaining_writes(card.parent):
+            logger.info("The card so far is kept as %s.", shutil.copy(card, free_name(card, "earlier")))
+    Ledger(folder.ledger).enter(own + [folder.config] * folder.config.is_file())
 
 
-def migrated_state(state: dict[str, Any]) -> dict[str, Any]:
-    """The choice that format 1's score made is left without a verdict, so that the judge looks at it again."""
-    selector = state.get("selector")
-    if selector is None or "anchors" not in selector:
-        return state
-    step = None if selector["chosen"] == "the source detector" else selector["chosen_step"]
-    return state | {
-        "selector": {
-            "chosen_step": step,
-            "steps": selector["steps"],
-            "stopped": selector["stopped"],
-            "misses": selector["misses"],
-        }
-    }
+def migrated_cursor(cursor: Any, dataset: Dataset) -> Any:
+    """A stream's cursor of format 1 counted in bytes and runs of row groups. That of a listing, one block, holds."""
+    if not isinstance(cursor, dict) or "lanes" not in cursor or "version" in cursor:
+        return cursor
+    if dataset.format not in ("parquet", "webdataset"):
+        return cursor | {"lanes": [lane and [lane[0], 0, *lane[2:]] for lane in cursor["lanes"]]}
+    logger.info("An earlier release stopped this run: its pass over %s starts again.", dataset.name)
+    return cursor | {"turn": 0, "lanes": [list(Lane())] * LANES}
+
+
+def migrated_checkpoint(checkpoint: Checkpoint, datasets: Mapping[str, Dataset]) -> Checkpoint:
+    state = dict(checkpoint.state)
+    if checkpoint.format_version == 1 and (selector := state["selector"]):
+        # Its choice is left without a verdict, so that the judge looks at it again.
+        step = None if selector["chosen"] == "the source detector" else selector["chosen_step"]
+        state["selector"] = {"chosen_step": step} | {key: selector[key] for key in ("steps", "stopped", "misses")}
+    if checkpoint.format_version <= 2:  # which carried the cursors of DRU's kept batches along as they were
+        state["positions"] = [
+            [{name: [n, migrated_cursor(at, datasets[name])] for name, (n, at) in each.items()} for each in process]
+            for process in state["positions"]
+        ]
+    return replace(checkpoint, state=state)

@@ -17,7 +17,7 @@ from hf_daod.core.files import write_text
 from hf_daod.core.run_folder import START, RunFolder
 from hf_daod.reporting.facts import by_flag
 from hf_daod.runs.inputs.fingerprints import Fingerprint
-from hf_daod.runs.migrations import migrated_record
+from hf_daod.runs.migrations import migrate_files, migrated_record
 from hf_daod.runs.options import LOCATIONS, RunOptions
 from hf_daod.runs.own_files import OwnFiles
 from hf_daod.runs.plan import FollowsScale, Scale
@@ -60,7 +60,7 @@ class RunRecord:
     mirror: bool = True  # as decided at the beginning
     inputs: dict[str, Fingerprint] = field(default_factory=dict)  # by flag, as last trained on
     changed_inputs: list[str] = field(default_factory=list)  # the flags of those that changed after training began
-    format_version: int = FORMAT_VERSION
+    format_version: int = FORMAT_VERSION  # of the folder
 
     @classmethod
     def begin(cls, recipe: RunOptions, steps: dict[str, int], scale: Scale, classes: tuple[str, ...]) -> "RunRecord":
@@ -82,13 +82,19 @@ class RunRecord:
         try:
             values = json.loads(folder.record.read_bytes())
             require_known_format(values["format_version"], folder.record)
-            values["inputs"] = {role: Fingerprint(**own) for role, own in values.get("inputs", {}).items()}
-            return cls(**migrated_record(values))
+            values = migrated_record(values)
+            values["inputs"] = {role: Fingerprint(**own) for role, own in values["inputs"].items()}
+            return cls(**values)
         except (ValueError, KeyError, TypeError) as error:
             raise UserError(f"{folder.record} is not a run's record ({error!r}). Choose another --output.") from error
 
     def write(self, folder: RunFolder) -> None:
         write_text(folder.record, json.dumps(asdict(self), indent=1))
+
+    def migrate(self, folder: RunFolder) -> None:
+        """Before anything in the folder is replaced."""
+        migrate_files(folder, self.format_version)
+        self.format_version = FORMAT_VERSION
 
     def write_config(self, folder: RunFolder, recipe: RunOptions) -> None:
         text = yaml.safe_dump(settings_of(self.resolve(recipe)), sort_keys=False, allow_unicode=True)

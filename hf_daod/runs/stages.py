@@ -23,7 +23,7 @@ from hf_daod.models.storage import load_detector, load_for_inference, save_model
 from hf_daod.pseudo_labels.labeller import labelled_target
 from hf_daod.runs.accelerator import uses_bf16
 from hf_daod.runs.export_choice import ExportChoice
-from hf_daod.runs.migrations import migrated_state
+from hf_daod.runs.migrations import migrated_checkpoint
 from hf_daod.runs.options import RunOptions
 from hf_daod.runs.own_files import OwnFiles
 from hf_daod.runs.plan import Stage
@@ -171,7 +171,7 @@ class Stages:
             Incidents(**before["incidents"]),
             checks,
         )
-        trainer.run(checkpoint and replace(checkpoint, state=migrated_state(checkpoint.state)))
+        trainer.run(checkpoint and migrated_checkpoint(checkpoint, self.datasets))
         facts = {
             "steps": trainer.done,
             "trained_on": list(method.views),

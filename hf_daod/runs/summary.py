@@ -57,8 +57,8 @@ def summarise(
     """`leaked` names the images of --val that --source has too."""
     last, before = record.results[list(record.steps)[-1]], stage_before(recipe, record)
     stages = [
-        {"name": name} | {key: record.results[name].get(key) for key in ("steps", "trained_on", "chosen", "scores")}
-        for name in record.steps
+        {"name": name, "scores": own.get("scores")} | {key: own[key] for key in ("steps", "trained_on", "chosen")}
+        for name, own in ((name, record.results[name]) for name in record.steps)
     ]
     settings = {name: value for name, value in settings_of(recipe).items() if name not in {*LOCATIONS, *FREE_OPTIONS}}
     for role in ("source", "target", "val"):
@@ -88,7 +88,7 @@ def summarise(
         "steps": sum(stage["steps"] for stage in stages),
         "scores": {"before": record.results[before].get("scores") if before else None, "after": last.get("scores")},
         "stages": stages,
-        "selection": last.get("selection") or _LAST | {"step": sum(record.steps.values())},
+        "selection": last["selection"] or _LAST | {"step": sum(record.steps.values())},
         "base_model": _base_model(recipe),
         "classes": record.classes,
         "data": {role: _described(dataset) for role, dataset in datasets.items()},

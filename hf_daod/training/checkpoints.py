@@ -15,13 +15,14 @@ from hf_daod.core.files import atomic, remove_drafts
 
 logger = logging.getLogger(__name__)
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 
 @dataclass(frozen=True)
 class Checkpoint:
     path: Path
     state: dict[str, Any]
+    format_version: int
 
     def tensors(self, prefix: str) -> dict[str, Tensor]:
         return {key.removeprefix(prefix): t for key, t in load_file(self.path).items() if key.startswith(prefix)}
@@ -57,7 +58,7 @@ class Checkpoints:
                 with safe_open(path, "pt") as file:
                     header = file.metadata() or {}
                 require_known_format(int(header["format_version"]), path)
-                return Checkpoint(path, json.loads(header["state"]))
+                return Checkpoint(path, json.loads(header["state"]), int(header["format_version"]))
             except (SafetensorError, KeyError, ValueError) as error:
                 path.replace(path.with_suffix(".damaged"))
                 before = "the checkpoint before it" if self._paths() else "the start of the stage"

@@ -56,8 +56,8 @@ class Learner:
     def inference(self) -> Iterator[None]:
         """The setting of all that a method does outside `forward`."""
         self.method.student.train(False)
-        if not type(self.method).__module__.startswith("hf_daod."):
-            weights_changed()  # a user's method may have written through `.data`
+        if not self.method.avoids_data_writes:
+            weights_changed()
         with torch.no_grad(), self._autocast():
             yield
 

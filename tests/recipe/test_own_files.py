@@ -14,6 +14,7 @@ from hf_daod.data.opening import open_dataset
 from hf_daod.reporting.upload import push
 from hf_daod.runs.inputs import fingerprints
 from hf_daod.runs.inputs.changes import follow_inputs
+from hf_daod.runs.migrations import migrate_files
 from hf_daod.runs.own_files import OwnFiles
 from hf_daod.runs.record import RunRecord
 from hf_daod.training.checkpoints import Checkpoints
@@ -93,7 +94,7 @@ def test_removing_a_model_leaves_what_the_user_added(tmp_path):
 def test_the_card_of_a_run_without_a_ledger_is_never_lost(tmp_path, card_time, kept_as):
     for name, time in (("model/model.safetensors", 100), ("model/README.md", card_time), ("summary.json", 200)):
         os.utime(miniatures.save_text(tmp_path / name, f"old {name}"), (time, time))
-    OwnFiles(RunFolder(tmp_path)).adopt()
+    migrate_files(RunFolder(tmp_path), 1)
     write(RunFolder(tmp_path), {"model/model.safetensors": "new"})
     found = texts(tmp_path / "model")
     assert found.pop(kept_as) == "old model/README.md" and found.pop("model.safetensors") == "new"

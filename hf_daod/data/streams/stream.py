@@ -17,7 +17,7 @@ from hf_daod.data.images.decoding import UnreadableImage, image_size
 from hf_daod.data.options import DataOptions
 from hf_daod.data.streams.objects import IMAGES_JUDGED, infer_box_format, to_corners
 from hf_daod.data.streams.rows import Layout, Row
-from hf_daod.data.streams.shuffling import LANES, Lane, endless_rows
+from hf_daod.data.streams.shuffling import endless_rows
 
 logger = logging.getLogger(__name__)
 
@@ -67,21 +67,12 @@ class Stream(Dataset):
             )
         if cursor and cursor["revision"] != self.revision:
             yield from self._as_it_was(cursor["revision"]).endless(seed, cursor, shard)
-        if cursor and "version" not in cursor:
-            cursor = self._migrated(cursor)
         self._restart_counts()
         for row, position in endless_rows(self._layout, seed, shard, cursor):
             if position["pass"]:
                 self._log_problems()
             record = self._record(row, row.name, Counter() if position["pass"] else self.problems)
-            yield record, {"version": 2, "revision": self.revision, "shard": list(shard), **position}
-
-    def _migrated(self, cursor: Cursor) -> Cursor:
-        """The first cursors counted in bytes and runs of row groups. Those of a listing, one block, still hold."""
-        if self.format not in ("parquet", "webdataset"):
-            return cursor | {"lanes": [lane and [lane[0], 0, *lane[2:]] for lane in cursor["lanes"]]}
-        logger.info("An earlier release stopped this run: its pass over %s starts again.", self._location)
-        return cursor | {"turn": 0, "lanes": [list(Lane())] * LANES}
+            yield record, {"revision": self.revision, "shard": list(shard), **position}
 
     def _set_classes(self, numbered: tuple[str, ...] | None) -> None:
         names = numbered or sorted(self._layout.category_names())

@@ -88,7 +88,7 @@ class MaeBranch(MaeDecoder):
         return (errors * _shares(batch.strong, step["target_area"])).sum()
 
 
-class CrossDomainMae(Method):
+class CrossDomainMae(Method, avoids_data_writes=True):
     """Detection on source images, and reconstruction on target images."""
 
     def __init__(self, student: Detector, mae: MaeConfig) -> None:
@@ -106,7 +106,7 @@ class CrossDomainMae(Method):
         return source_loss(self.student.predict(lesson.images), lesson, step).named("source")
 
 
-class Mrt(MeanTeacher):
+class Mrt(MeanTeacher, avoids_data_writes=True):
     """Teaching: a mean teacher with source images, discriminators, the MAE branch and selective retraining."""
 
     def __init__(

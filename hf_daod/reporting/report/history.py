@@ -36,7 +36,7 @@ def _validation(curves: Curves, summary: Mapping[str, Any]) -> Iterator[Chart]:
 
 
 def _selection(curves: Curves, summary: Mapping[str, Any]) -> Iterator[Chart]:
-    marks = {"chosen": summary["selection"]["step"]} if summary.get("selection") else {}
+    marks = {"chosen": summary["selection"]["step"]}
     if agreements := _renamed(curves, _AGREEMENTS):
         note = "From 0 to 1. The reference boxes were made without labels, so this is not accuracy."
         yield line_chart("Agreement with reference boxes", note, agreements, marks=marks, from_zero=False)

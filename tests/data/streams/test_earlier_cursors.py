@@ -1,9 +1,10 @@
-"""Cursors as commits 303d881 and d35d638 wrote them, alike, after 17 records of 12 images with the seed 5."""
+"""Cursors as format 1 wrote them, after 17 records of 12 images with the seed 5."""
 
 from itertools import islice
 
 import pytest
 
+from hf_daod.runs.migrations import migrated_cursor
 from tests.data.streams.miniatures import bdd100k_files, tar_of
 from tests.data.streams.reading import number, opened, taken, written
 
@@ -14,7 +15,8 @@ LANES = {
 
 
 def cursor_of(dataset, turn, lanes):
-    return {"revision": dataset.revision, "shard": [0, 1], "pass": 1, "turn": turn, "lanes": lanes}
+    stored = {"revision": dataset.revision, "shard": [0, 1], "pass": 1, "turn": turn, "lanes": lanes}
+    return migrated_cursor(stored, dataset)
 
 
 @pytest.mark.parametrize("layout", ["zip", "imagefolder", "fiftyone"])
