@@ -4,6 +4,7 @@ oneDNN fuses the bias and the ReLU. Its operators for that are private to torch:
 `F.conv2d` do the work. An operator holds its weight in the form that it needs, and serves until the weight changes.
 """
 
+import logging
 import platform
 from abc import ABC, abstractmethod
 from functools import cache, cached_property, reduce
@@ -13,8 +14,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hf_daod.models.fast.private_operators import operators_work
 from hf_daod.models.prepared import prepared, tracks_gradients
+
+logger = logging.getLogger(__name__)
 
 ROWS_IN_CACHE = 2048
 # Winograd's transforms cost more than they save on fewer channels, and its larger kernel does on fewer pixels.
@@ -28,17 +30,20 @@ Pair = tuple[int, int]
 Gradients = tuple[Tensor | None, ...]  # of the input and the weight
 
 
-def _try_fused_operators() -> None:
-    one = torch.ones(1, 1, 1, 1, dtype=torch.float32, device="cpu")
-    torch.ops.mkldnn._linear_pointwise(one, one[0, 0], None, "relu", [], "")
-    Convolution(one, (1, 1), (0, 0))(one, None, one, True)
-    Convolution(one, (1, 1), (0, 0))(one, None, None, True)
-
-
 @cache
 def _has_fused_operators() -> bool:
-    suitable = torch.backends.mkldnn.is_available() and platform.machine() in ("x86_64", "AMD64")
-    return suitable and operators_work(_try_fused_operators, "oneDNN's fused operators, so the CPU may be slower")
+    """They are tried, since a new torch may keep their names and change their arguments."""
+    if not (torch.backends.mkldnn.is_available() and platform.machine() in ("x86_64", "AMD64")):
+        return False
+    one = torch.ones(1, 1, 1, 1, dtype=torch.float32, device="cpu")
+    try:
+        torch.ops.mkldnn._linear_pointwise(one, one[0, 0], None, "relu", [], "")
+        Convolution(one, (1, 1), (0, 0))(one, None, one, True)
+        Convolution(one, (1, 1), (0, 0))(one, None, None, True)
+    except (AttributeError, RuntimeError, TypeError) as error:
+        logger.warning("This torch lacks oneDNN's fused operators, so the CPU may be slower: %s", error)
+        return False
+    return True
 
 
 @cache
