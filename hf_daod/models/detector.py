@@ -87,9 +87,13 @@ class Detector(nn.Module, ABC):
         """The backbone proper: what a classifier was pretrained as."""
         return self.stock.model.backbone.model
 
-    @abstractmethod
+    def _encoder(self) -> nn.Module:
+        """What follows the backbone and works on all of its cells."""
+        return self.stock.model.encoder
+
     def parts(self) -> dict[Part, Iterable[nn.Module]]:
-        """Whatever is in none of them is "other"."""
+        """A family adds its "projections". Whatever is in no part is "other"."""
+        return {"backbone": [self.network], "encoder": [self._encoder()], "decoder": self.stock.model.decoder.layers}
 
     @abstractmethod
     def class_heads(self) -> list[Any]:

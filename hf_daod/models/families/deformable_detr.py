@@ -69,13 +69,7 @@ class DeformableDetr(Detector):
         self._stem_names = [] if self.from_scratch else backbone.stem_names(self.network)
 
     def parts(self) -> dict[Part, Iterable[nn.Module]]:
-        model = self.stock.model
-        return {
-            "backbone": [model.backbone],
-            "projections": model.input_proj,
-            "encoder": [model.encoder],
-            "decoder": model.decoder.layers,
-        }
+        return super().parts() | {"projections": self.stock.model.input_proj}
 
     def class_heads(self) -> list[Any]:
         return [*self.stock.class_embed, *(self.stock.model.decoder.class_embed or [])]

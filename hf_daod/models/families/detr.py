@@ -24,19 +24,10 @@ class _DenseDetr(StockPass):
         self.backbone_channels = stock.model.input_projection.in_channels
 
     def parts(self) -> dict[Part, Iterable[nn.Module]]:
-        model = self.stock.model
-        return {
-            "backbone": [self.network],
-            "projections": [model.input_projection],
-            "encoder": [model.encoder],
-            "decoder": model.decoder.layers,
-        }
+        return super().parts() | {"projections": [self.stock.model.input_projection]}
 
     def class_heads(self) -> list[Any]:
         return [self.stock.class_labels_classifier]
-
-    def _encoder(self) -> nn.Module:
-        return self.stock.model.encoder
 
     def _encoded(self, output: Any, last_map: Tensor) -> Sequence[Tensor]:
         return [output.last_hidden_state.transpose(1, 2).unflatten(2, last_map.shape[2:])]

@@ -1,7 +1,6 @@
 """What the families share that are trained at one image size, and take only some others."""
 
 from abc import abstractmethod
-from typing import Any
 
 from hf_daod.core.errors import UserError
 from hf_daod.core.structures import Size
@@ -13,10 +12,7 @@ class FixedSize(StockPass):
     """Other inputs are padded, as test-time augmentation's are."""
 
     default_threshold = 0.4  # a score is the box's expected IoU
-
-    def __init__(self, *options: Any, **named: Any) -> None:
-        super().__init__(*options, **named)
-        self._least_canvas: Size = (1, 1)
+    _least_canvas: Size = (1, 1)
 
     @property
     @abstractmethod

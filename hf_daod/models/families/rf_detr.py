@@ -1,6 +1,6 @@
 """RF-DETR and LW-DETR: a windowed vision transformer, a projector in place of an encoder, and a shallow decoder."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,7 +8,6 @@ from torch import Tensor, nn
 from transformers.models.rf_detr.modeling_rf_detr import refine_bboxes
 
 from hf_daod.core.structures import Predictions, Size
-from hf_daod.models.detector import Part
 from hf_daod.models.families.fixed_size import FixedSize
 
 
@@ -26,9 +25,6 @@ class RfDetr(FixedSize):
     @property
     def network(self) -> Any:
         return self.stock.model.backbone.backbone
-
-    def parts(self) -> dict[Part, Iterable[nn.Module]]:
-        return {"backbone": [self.network], "encoder": [self._encoder()], "decoder": self.stock.model.decoder.layers}
 
     def class_heads(self) -> list[Any]:
         return [self.stock.class_embed, *self.stock.model.enc_out_class_embed]

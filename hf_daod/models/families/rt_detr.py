@@ -29,12 +29,7 @@ class RtDetr(FixedSize):
 
     def parts(self) -> dict[Part, Iterable[nn.Module]]:
         model = self.stock.model
-        return {
-            "backbone": [self.network],
-            "projections": [model.encoder_input_proj, model.decoder_input_proj],
-            "encoder": [model.encoder],
-            "decoder": model.decoder.layers,
-        }
+        return super().parts() | {"projections": [model.encoder_input_proj, model.decoder_input_proj]}
 
     def class_heads(self) -> list[Any]:
         model = self.stock.model
@@ -58,9 +53,6 @@ class RtDetr(FixedSize):
     @property
     def _side_step(self) -> int:
         return max(self._strides)
-
-    def _encoder(self) -> nn.Module:
-        return self.stock.model.encoder
 
     def _encoded(self, output: Any, last_map: Tensor) -> Sequence[Tensor]:
         return output.last_hidden_state

@@ -36,10 +36,6 @@ class StockPass(Detector):
         self.train(False)
 
     @abstractmethod
-    def _encoder(self) -> nn.Module:
-        """What follows the backbone and works on all of its cells."""
-
-    @abstractmethod
     def _encoded(self, output: Any, last_map: Tensor) -> Sequence[Tensor]:
         """The maps in the output of `_encoder`."""
 
