@@ -68,8 +68,7 @@ class Inspection:
     image_sizes: dict[str, list[float]]  # the spread of width and of height
     box_sizes: dict[str, list[float]]  # the spread of width, height, and the square root of the area
     problems: dict[str, int]
-    examples: dict[str, str]  # a file for each problem that has any
-    problem_files: dict[str, list[str]]  # the first of them
+    problem_files: dict[str, list[str]]  # the first files of each problem that has any
     class_map: dict[str, str | None]  # what each of the data's classes has become, where that differs
     videos: list[VideoFacts]
 
@@ -205,7 +204,6 @@ class _Survey:
                 width=boxes[:, 2] - boxes[:, 0], height=boxes[:, 3] - boxes[:, 1], scale=np.sqrt(box_areas(boxes))
             ),
             problems={**dataset.problems, **{problem: len(own) for problem, own in self._faulty.items()}},
-            examples={problem: own[0] for problem, own in files.items()},
             problem_files=files,
             class_map=class_map,
             videos=videos,

@@ -52,7 +52,7 @@ def test_labels_that_miss_most_images_stop_a_labelled_opening(tmp_path, write):
         with pytest.raises(UserError, match=r"3 of 4 images found no label.*train_000001.*3 label files.*cam_1"):
             read(location)
         found = inspect(location)
-        assert found.problems[UNUSED_LABELS] == 3 and "cam_3" in found.examples[LOST_LABELS]
+        assert found.problems[UNUSED_LABELS] == 3 and "cam_3" in found.problem_files[LOST_LABELS][0]
         assert read(location, labels=False).size == 4
 
 
