@@ -20,6 +20,7 @@ from hf_daod.models.preprocessing import Preprocessing, size_rule
 _PAPER_SIDES = (480, 512, 544, 576, 608, 640, 672)
 _PAPER_SIDES_BEFORE_CROP = (400, 500, 600)
 _PAPER_CROP = (256, 600)
+TORCHS_FILTERS = (Resampling.BILINEAR, Resampling.BICUBIC)  # Pillow applies the others, some of which torchvision lacks
 
 
 @dataclass(frozen=True)
@@ -60,10 +61,9 @@ def read_pixels(record: Record) -> Tensor:
 def resize(pixels: Tensor, preprocessing: Preprocessing) -> Tensor:
     """From 0 to 255. RF-DETR's processor, the one without antialiasing, doesn't round, so its result is float32."""
     height, width = preprocessing.resized(_size(pixels))
-    if preprocessing.resample in (Resampling.BILINEAR, Resampling.BICUBIC):
+    if preprocessing.resample in TORCHS_FILTERS:
         pixels = pixels if preprocessing.antialias else pixels.float()
         return TF.resize(pixels, [height, width], preprocessing.resample.value, antialias=preprocessing.antialias)
-    # torchvision lacks some of the other filters.
     return TF.pil_to_tensor(TF.to_pil_image(pixels).resize((width, height), preprocessing.resample))
 
 

@@ -1,6 +1,5 @@
 """Another model's detections on the target images: a COCO dataset file with scores, or YOLO's text files."""
 
-import itertools
 import logging
 import posixpath
 from collections import Counter
@@ -20,11 +19,10 @@ from hf_daod.data.files.label_files import read_json
 from hf_daod.data.formats.coco_schema import Box, Category, Image, look_up, pixel_corners, refuse_corners, rows_by_id
 from hf_daod.data.formats.yolo.detections import find_run, read_yolo_detections
 from hf_daod.data.formats.yolo.names import YAML_SUFFIXES
-from hf_daod.data.indexed import IndexedDataset, listed
+from hf_daod.data.indexed import to_compare
 
 logger = logging.getLogger(__name__)
 
-_STREAMED_IMAGES_TO_MATCH = 200
 _HIGHEST_SCORE = 1.01  # with rounding
 
 
@@ -114,8 +112,7 @@ class ExternallyLabelled(MappedDataset):
 
     def _compare(self, images: Dataset) -> None:
         claimed, tried, last = dict[str, str](), 0, ""
-        most = None if isinstance(images, IndexedDataset) else _STREAMED_IMAGES_TO_MATCH
-        for record in itertools.islice(listed(images), most):
+        for record in to_compare(images):
             name, tried, last = self._name_of(record.name), tried + 1, record.name
             if name is not None and claimed.setdefault(name, record.name) != record.name:
                 remedy = (

@@ -3,13 +3,15 @@
 import os
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import count
+from itertools import count, islice
 from pathlib import Path
 
 import msgspec
 import numpy as np
 
 from hf_daod.core.records import Annotations, Cursor, Dataset, Record
+
+_STREAMED_IMAGES_COMPARED = 200
 
 
 def endless_order(size: int, seed: int, cursor: Cursor, shard: tuple[int, int]) -> Iterator[tuple[int, int]]:
@@ -52,6 +54,11 @@ class IndexedDataset(Dataset):
 def listed(dataset: Dataset) -> Iterator[Record]:
     """The records in order, with the dropped ones. Unlike iterating, this decodes no video."""
     return map(dataset.__getitem__, range(dataset.size)) if isinstance(dataset, IndexedDataset) else iter(dataset)
+
+
+def to_compare(dataset: Dataset) -> Iterator[Record]:
+    """The records that a check against other data looks at: all, or only the first of a stream."""
+    return islice(listed(dataset), None if isinstance(dataset, IndexedDataset) else _STREAMED_IMAGES_COMPARED)
 
 
 class PackedAnnotations:

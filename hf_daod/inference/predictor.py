@@ -13,7 +13,7 @@ from torch import Tensor
 
 from hf_daod.batches.collation import normalise, to_unit
 from hf_daod.batches.prefetch import prefetched
-from hf_daod.batches.views import read_pixels, resize
+from hf_daod.batches.views import TORCHS_FILTERS, read_pixels, resize
 from hf_daod.core.boxes import to_corners
 from hf_daod.core.grouping import batched, grouped
 from hf_daod.core.records import Detections, Record
@@ -29,8 +29,6 @@ _IMAGES_AT_A_TIME = 16  # are sorted into batches of one size
 # Resized pixels in a batch for inference. A CPU is fastest while its activations stay in cache.
 _BATCH_PIXELS = {"cpu": 400_000}
 _ACCELERATOR_BATCH_PIXELS = 8_000_000
-_TORCHS_FILTERS = (Image.Resampling.BILINEAR, Image.Resampling.BICUBIC)  # Pillow would take a fourth channel for alpha
-
 T = TypeVar("T")
 
 
@@ -49,7 +47,8 @@ def _prepared(detector: StockDetector, record: Record) -> tuple[Size, Prepared]:
 def _resized(preprocessing: Preprocessing, record: Record) -> tuple[Size, Tensor]:
     """For a small model, copying a large image out of Pillow would take a tenth of the time, so it is read in place."""
     shared = None
-    if isinstance(record.image, Image.Image) and preprocessing.resample in _TORCHS_FILTERS:
+    # Pillow's filters would take the filler in the fourth channel for alpha.
+    if isinstance(record.image, Image.Image) and preprocessing.resample in TORCHS_FILTERS:
         with suppress(ValueError, TypeError, BufferError):  # the last two from an older Pillow or NumPy
             shared = torch.from_dlpack(shared_pixels(record.image)).permute(2, 0, 1)
     pixels = read_pixels(record) if shared is None else shared

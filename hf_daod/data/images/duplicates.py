@@ -4,7 +4,6 @@ import hashlib
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,9 +11,8 @@ from hf_daod.core.grouping import grouped
 from hf_daod.core.records import Dataset, Frame
 from hf_daod.data.classes import MappedDataset
 from hf_daod.data.images.decoding import image_content
-from hf_daod.data.indexed import IndexedDataset, listed
+from hf_daod.data.indexed import to_compare
 
-STREAMED_IMAGES_COMPARED = 200
 _SAMPLE_BYTES = 256  # from the middle, past any header
 
 
@@ -59,7 +57,7 @@ def shared_images(first: Dataset, second: Dataset) -> list[tuple[str, str]]:
 def _contents(dataset: Dataset) -> Iterator[Content]:
     while isinstance(dataset, MappedDataset):
         dataset = dataset.original
-    for record in islice(listed(dataset), None if isinstance(dataset, IndexedDataset) else STREAMED_IMAGES_COMPARED):
+    for record in to_compare(dataset):
         if not isinstance(record.image, Frame):
             with suppress(OSError):
                 yield content_of(record.name, image_content(record))
