@@ -25,7 +25,6 @@ class FastAttention(nn.Module):
 
     def __init__(self, backend: Backend = "auto") -> None:
         super().__init__()
-        require_known(backend)
         self.backend = backend
 
     def forward(

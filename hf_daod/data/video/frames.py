@@ -62,8 +62,8 @@ class Video:
 class VideoFrames(IndexedDataset):
     """`size` counts the sampled frames. Which of them are still is found as they are read."""
 
-    def __init__(self, video: Video, rate: float, drops_still: bool, first_id: int = 1) -> None:
-        self.video, self.rate, self.drops_still, self._first_id = video, rate, drops_still, first_id
+    def __init__(self, video: Video, rate: float, drops_still: bool, first_id: int) -> None:
+        self.video, self.drops_still, self._first_id = video, drops_still, first_id
         stamps = video.timeline.sampled(rate)
         self._stamps = np.union1d(stamps[stamps > video.start], [video.start])  # so that one is sure to be readable
         self._times = video.timeline.times(self._stamps)

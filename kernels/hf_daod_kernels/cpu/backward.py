@@ -64,7 +64,7 @@ def store_gradients(job: Job, lanes: Lanes, samples: Samples, dots: int, query: 
 
 
 @inlined
-def backward_task(job: Job, lanes: Lanes, thread: int, image: int, head: int, part: int) -> None:
+def backward_task(job: Job, lanes: Lanes, thread: int, image: int, head: int) -> None:
     """Write all gradients of one head of one image. Its one owner adds up the value's gradient in query order."""
     values = value_plane(job, lanes, image, head, 2 * thread, stack(lanes.channels, 1))
     discarded = stack(lanes.channels, 1)

@@ -54,7 +54,7 @@ def compile_worker(variant: Variant, backward: bool) -> Any:
                 return
             plane, part = divmod(task, job.parts)
             if backward:
-                backward_task(job, lanes, thread, plane // job.heads, plane % job.heads, part)
+                backward_task(job, lanes, thread, plane // job.heads, plane % job.heads)
             else:
                 forward_task(job, lanes, thread, plane // job.heads, plane % job.heads, part)
 

@@ -77,13 +77,8 @@ def define_operator(function: Any, on_floats: Any, on_integers: Any, compares: b
 
 
 def define_comparison(function: Any, symbol: str) -> None:
-    """As with numbers, a comparison with NaN is false."""
-    define_operator(
-        function,
-        lambda builder, left, right: builder.fcmp_ordered(symbol, left, right),
-        lambda builder, left, right: builder.icmp_signed(symbol, left, right),
-        compares=True,
-    )
+    """For floats. As with numbers, a comparison with NaN is false."""
+    define_operator(function, lambda builder, *operands: builder.fcmp_ordered(symbol, *operands), None, compares=True)
 
 
 define_operator(operator.add, ir.IRBuilder.fadd, ir.IRBuilder.add)
