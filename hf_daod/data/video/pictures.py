@@ -2,7 +2,6 @@
 
 import threading
 from dataclasses import dataclass
-from fractions import Fraction
 from functools import lru_cache
 from typing import Any
 
@@ -46,7 +45,7 @@ class Display:
     exchanges_sides: bool
 
     @classmethod
-    def of(cls, first: av.VideoFrame, pixel_aspect: Fraction | None) -> "Display":
+    def of(cls, first: av.VideoFrame, pixel_aspect: av.AVRational) -> "Display":
         aspect = pixel_aspect if pixel_aspect and 1 / 4 <= pixel_aspect <= 4 else 1
         signs: tuple[int, ...] = (1, 0, 0, 1)
         if (matrix := first.side_data.get("DISPLAYMATRIX")) is not None:
