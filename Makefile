@@ -8,7 +8,7 @@ THREADS ?= $(or $(OMP_NUM_THREADS),$(shell nproc 2>/dev/null || getconf _NPROCES
 .PHONY: demo test test-slow test-newest lint gpu-wheels gpu-check
 
 demo: .venv/installed
-	$(BIN)/accelerate launch --num_cpu_threads_per_process $(THREADS) recipes/dru.py
+	$(BIN)/accelerate launch --num_cpu_threads_per_process $(THREADS) recipes/adapt.py
 
 test: .venv/installed
 	OMP_NUM_THREADS=1 $(BIN)/$(PYTEST)

@@ -56,7 +56,7 @@ def train(folder: Path, steps: int) -> None:
     torch.manual_seed(0)
     save_model(new_model("test_resnet", DETECTOR, CLASSES), Preprocessing(size_rule(IMAGE_SIZE)), folder / "detector")
     hf_daod.adapt(
-        "dru",
+        "dru",  # its kept batches are what could leak
         model=folder / "detector",
         target=folder / "scenes",
         val=folder / "scenes",
@@ -67,8 +67,7 @@ def train(folder: Path, steps: int) -> None:
         evaluate_every=steps // 20,
         select="last",  # the label-free choice would stop a run that learns nothing
         # An untrained detector is sure of nothing. This keeps matching and the box losses at work.
-        teacher={"threshold": 0.005, "second_opinion": "none"},
-        dru={"historical_loss": True, "dynamic": True},  # their kept batches are what could leak
+        teacher={"threshold": 0.005},
     )
 
 

@@ -19,7 +19,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
-from benchmarks.steps import SETTINGS, Setting, default_step
+from benchmarks.steps import SETTINGS, Setting, adapt_step
 from hf_daod.models.creation import DetectorConfig
 
 TENSORS_PER_LAUNCH = 32  # of an operation on lists; CUDA's take 36 to 110
@@ -84,9 +84,9 @@ class _Transfers(TorchFunctionMode):
         return result
 
 
-def count(recipe: str, setting: Setting) -> Tally:
-    """Of a default step from collation on, after a step that fills the caches."""
-    tally, (learner, step) = Tally(), default_step(recipe, setting, bf16=True)
+def count(setting: Setting) -> Tally:
+    """Of a step of `adapt` from collation on, after a step that fills the caches."""
+    tally, (learner, step) = Tally(), adapt_step(setting, bf16=True)
     weights: Iterable[Tensor] = (*learner.method.parameters(), *learner.method.buffers())
     tally.place(list(weights))
     with _Transfers(tally), _Launches(tally):
@@ -103,13 +103,11 @@ def papers_depth(batch_size: int) -> Setting:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--recipes", nargs="+", default=["dru", "mrt"], choices=["dru", "mrt"])
     parser.add_argument("--batch_size", type=int, default=2)
     options = parser.parse_args()
-    for recipe in options.recipes:
-        tally = count(recipe, papers_depth(options.batch_size))
-        print(f"{recipe}: {tally.launches.total():,} launches, {tally.waits.total()} waits {dict(tally.waits)}")
-        print(", ".join(f"{name} {number}" for name, number in tally.launches.most_common(25)))
+    tally = count(papers_depth(options.batch_size))
+    print(f"{tally.launches.total():,} launches, {tally.waits.total()} waits {dict(tally.waits)}")
+    print(", ".join(f"{name} {number}" for name, number in tally.launches.most_common(25)))
 
 
 if __name__ == "__main__":

@@ -17,6 +17,7 @@ from hf_daod.batches.views import Sample
 from hf_daod.core.records import Detections
 from hf_daod.core.structures import Batch, Images, Size, SourceBatch, TargetBatch, Targets
 from hf_daod.method import Step
+from hf_daod.methods.adapt import AdaptRecipe
 from hf_daod.methods.dru import Dru, DruConfig
 from hf_daod.methods.mean_teacher import RetrainingConfig, TeacherConfig
 from hf_daod.methods.mrt.discriminators import DiscriminatorConfig, Discriminators
@@ -29,7 +30,6 @@ from hf_daod.models.detector import Execution
 from hf_daod.models.families.catalog import as_detector
 from hf_daod.models.preprocessing import Preprocessing
 from hf_daod.pseudo_labels.ensemble import Ensemble, image_key
-from hf_daod.recipe.catalog import load_recipe
 from hf_daod.runs.accelerator import new_accelerator
 from hf_daod.runs.plan import Scale
 from hf_daod.training.learner import Learner
@@ -126,12 +126,11 @@ def plain_step(task: str, setting: Setting, batch: Batch, kernel: str, device: s
     return lambda verdict: loop.step(batch, verdict)
 
 
-def default_step(recipe: str, setting: Setting, bf16: bool = False) -> tuple[Learner, Callable[[], None]]:
-    """A recipe's step as its defaults have it, from decoded images that the ensemble has labelled before."""
-    config, detector, rng = load_recipe(recipe)(), as_detector(random_model(setting)), np.random.default_rng(0)
+def adapt_step(setting: Setting, bf16: bool = False) -> tuple[Learner, Callable[[], None]]:
+    """The step of `adapt`, from decoded images that the ensemble has labelled before."""
+    config, detector, rng = AdaptRecipe(), as_detector(random_model(setting)), np.random.default_rng(0)
     config = replace(config, teacher=config.teacher.resolved(Scale(10**6, None, setting.image)))
     method: Any = config.plan()[-1].method(detector, Preprocessing())
-    method.views.pop("source", None)  # the second opinion has learnt its labels
     corners = rng.uniform(0.1, 0.6, (OBJECTS, 2))
     found = Detections.from_rows(
         np.column_stack([corners, corners + 0.2, rng.integers(8, size=OBJECTS), [1] * OBJECTS])

@@ -12,6 +12,7 @@ from hf_daod.batches.views import View
 from hf_daod.core.grouping import grouped
 from hf_daod.core.structures import Batch
 from hf_daod.models.detector import Detector
+from hf_daod.pseudo_labels.sources import BoxSource
 from hf_daod.selection.survey import Survey, SurveyOptions
 
 MOST_LOGGED_CLASSES = 20  # in a step, since trackers write each value by itself
@@ -74,6 +75,7 @@ class Method(nn.Module):
     views: dict[str, View]  # the streams that it reads, "source" and "target", and how
     # For a method with a teacher: what it wants found out about the target. Only such a method takes external labels.
     survey_options: SurveyOptions | None = None
+    pseudo_labels: BoxSource | None = None  # what it teaches, for --val to score
     avoids_data_writes = False
 
     def __init_subclass__(cls, avoids_data_writes: bool = False) -> None:

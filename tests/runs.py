@@ -17,8 +17,15 @@ def write_shapes(root):
 
 
 def adapt(recipe, output, **options):
-    defaults = {"model": reference.DETECTOR, "steps": 3, "batch_size": 2, "log_with": "none", "workers": 0}
-    defaults |= {} if recipe == "source_only" else {"config": WITHOUT_NETWORK}
+    defaults = {
+        "model": reference.DETECTOR,
+        "steps": 3,
+        "batch_size": 2,
+        "log_with": "none",
+        "workers": 0,
+        "report": False,
+    }
+    defaults |= {"config": WITHOUT_NETWORK} if recipe == "adapt" else {}
     return hf_daod.adapt(recipe, output=output, **defaults | options)
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from hf_daod.methods.dru import DruRecipe
+from hf_daod.methods.adapt import AdaptRecipe
 
 
 @dataclass(frozen=True)
@@ -14,21 +14,22 @@ class Row:
     recipe: str
     options: dict[str, Any] = field(default_factory=dict)
     times_the_steps: int = 1
+    reads_source: bool = False
 
 
 METHODS = {
-    "paper DRU": Row("dru", {"config": "paper"}),
+    "adapt": Row("adapt"),
+    "adapt with source": Row("adapt", reads_source=True),
     "dru": Row("dru"),
-    "paper MRT": Row("mrt", {"config": "paper"}),
-    "mrt": Row("mrt"),
+    "mrt": Row("mrt", reads_source=True),
     # This one alone trains on the target's labels.
     "labels": Row("source_only", {"schedule": {"drop_at": 0.8, "dropout": 0}, "source_view": {"crops": False}}),
 }
 VARIANTS = {
-    "no second opinion": Row("dru", {"teacher": {"second_opinion": "none"}}),
-    "no AdaBN": Row("dru", {"teacher": {"calibrate": False}}),
-    "10x rate": Row("dru", {"schedule": {"rate_factor": 10 * DruRecipe().schedule.rate_factor}}),
-    "10x steps": Row("dru", times_the_steps=10),
+    "no second opinion": Row("adapt", {"teacher": {"second_opinion": "none"}}),
+    "no AdaBN": Row("adapt", {"teacher": {"calibrate": False}}),
+    "10x rate": Row("adapt", {"schedule": {"rate_factor": 10 * AdaptRecipe().schedule.rate_factor}}),
+    "10x steps": Row("adapt", times_the_steps=10),
 }
 ROWS = METHODS | VARIANTS
 
@@ -45,10 +46,10 @@ TUNED, APART, SAFETY = "Real pairs that the defaults were tuned on", "Real pairs
 CASES = [
     *(Case(name, APART, 300, list(METHODS)) for name in ("sky", "nuclei")),
     *(Case(name, TUNED, 300, list(METHODS)) for name in ("blood", "apples")),
-    Case("no shift", SAFETY, 200, ["dru", "no second opinion", "10x rate", "10x steps"]),
-    Case("sparse", SAFETY, 200, ["dru"]),
-    Case("empty", SAFETY, 200, ["dru"]),
-    Case("fog", SAFETY, 200, ["dru", "no AdaBN", "10x rate"]),
+    Case("no shift", SAFETY, 200, ["adapt", "no second opinion", "10x rate", "10x steps"]),
+    Case("sparse", SAFETY, 200, ["adapt"]),
+    Case("empty", SAFETY, 200, ["adapt"]),
+    Case("fog", SAFETY, 200, ["adapt", "no AdaBN", "10x rate"]),
 ]
 
 

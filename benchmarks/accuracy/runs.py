@@ -52,8 +52,8 @@ def run_cell(cell: Cell, data: Data, output: Path) -> None:
     torch.set_num_threads(1)
     logging.getLogger("hf_daod").addHandler(logging.NullHandler())
     row, folder = ROWS[cell.row], RunFolder(cell.folder(output))
-    roles = {"source_only": {"source": data.target}, "mrt": {"source": data.source, "target": data.target}}
-    options = roles.get(row.recipe, {"target": data.target}) | row.options
+    options = {"source" if row.recipe == "source_only" else "target": data.target} | row.options
+    options |= {"source": data.source} if row.reads_source else {}
     length = {"steps": cell.case.steps * row.times_the_steps, "batch_size": _BATCH_SIZE, "seed": cell.seed}
     # A cell that was cut off starts again, so that its seconds are those of a whole run.
     shutil.rmtree(folder.path, ignore_errors=True)

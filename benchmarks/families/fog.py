@@ -7,7 +7,7 @@ from pathlib import Path
 import hf_daod
 from benchmarks.families.models import SMALL, write_model
 from benchmarks.machine import describe
-from hf_daod.methods.mean_teacher import DEFAULT_TEACHER
+from hf_daod.methods.adapt import TEACHER
 from hf_daod.recipe.demo.scenes import write_scenes
 
 # A random model needs a higher rate than fine-tuning does, also in its backbone. Adapting takes the defaults.
@@ -24,7 +24,7 @@ def main() -> None:
     parser.add_argument("--output", type=Path, default=Path("runs/families"))
     parser.add_argument("--source_steps", type=int, default=600)
     parser.add_argument("--steps", type=int, default=200)
-    parser.add_argument("--second_opinion", default=DEFAULT_TEACHER.second_opinion, help="or none")
+    parser.add_argument("--second_opinion", default=TEACHER.second_opinion, help="or none")
     options = parser.parse_args()
     clear, foggy = options.output / "clear", options.output / "foggy"
     for folder in (clear, foggy):
@@ -39,7 +39,6 @@ def main() -> None:
             "source_only", model=random, source=clear, output=source, steps=options.source_steps, **FROM_RANDOM
         )
         hf_daod.adapt(
-            "dru",
             model=source,
             target=foggy,
             output=adapted,

@@ -103,7 +103,7 @@ def write_inputs(folder: Path, tiny: bool) -> dict[str, Any]:
 def measure(inputs: dict[str, Any], output: Path, batch_size: int, device: str, steps: int) -> str:
     stopwatch = Stopwatch(device, steps)
     with register_optimizer_step_post_hook(stopwatch), contextlib.suppress(Measured):
-        hf_daod.adapt("dru", output=output, batch_size=batch_size, steps=10_000, **inputs)
+        hf_daod.adapt(output=output, batch_size=batch_size, steps=10_000, **inputs)
     if len(stopwatch.seconds) < 2:
         raise SystemExit(f"The run ended after {stopwatch.done} steps, before it was measured.")
     plain, profiled, busy = (1e3 * total / steps for total in (*stopwatch.seconds, stopwatch.busy_seconds()))

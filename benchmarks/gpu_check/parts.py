@@ -55,7 +55,7 @@ def step(rehearsal: bool) -> Iterator[Check]:
 
 def busy(rehearsal: bool) -> Iterator[Check]:
     flags = "--batch_sizes 2 --rehearse" if rehearsal else "--batch_sizes 2 8"
-    yield module("The GPU's busy share and peak memory in a default run", f"benchmarks.gpu_check.busy {flags}")
+    yield module("The GPU's busy share and peak memory in a run of adapt", f"benchmarks.gpu_check.busy {flags}")
 
 
 def attention(rehearsal: bool) -> Iterator[Check]:
@@ -82,7 +82,9 @@ def accuracy(rehearsal: bool) -> Iterator[Check]:
         folders = {"--pairs": DATA / "pairs", "--blood": DATA / "blood", "--output": WORK / "accuracy"}
         paths = shlex.join(f"{flag}={folder}" for flag, folder in folders.items())
         # A cell has no tiny size, so a rehearsal runs none. The table in the docs has seeds 0 and 1.
-        flags = f"--cases {shlex.join(cases)} --rows dru mrt --seeds 2 3 4 --jobs {0 if rehearsal else 6}"
+        flags = (
+            f"--cases {shlex.join(cases)} --rows adapt 'adapt with source' --seeds 2 3 4 --jobs {0 if rehearsal else 6}"
+        )
         yield module("Accuracy with more seeds", f"benchmarks.accuracy {paths} {flags}")
 
 

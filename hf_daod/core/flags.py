@@ -20,6 +20,15 @@ def new_parser(name: str, description: str | None) -> ArgumentParser:
     return ArgumentParser(prog=f"hf-daod {name}", description=description, exit_on_error=False, allow_abbrev=False)
 
 
+def put_first(parser: ArgumentParser, title: str, names: Sequence[str]) -> None:
+    """Open the help with these options, in place of a usage line that lists them all."""
+    parser.usage, first = f"{parser.prog} [flags]", parser.add_argument_group(title)
+    others = parser._optionals._group_actions
+    first._group_actions += [action for name in names for action in others if action.dest == name]
+    others[:] = [action for action in others if action not in first._group_actions]
+    parser._action_groups = [first, *parser._action_groups[:-1]]
+
+
 @contextmanager
 def explaining_flags(parser: ArgumentParser) -> Iterator[None]:
     """Turn the parser's complaint into a UserError, with the nearest flag to an unknown one."""

@@ -12,19 +12,12 @@ from hf_daod.core.errors import require
 from hf_daod.core.structures import Batch, Images, Predictions, Stem, Targets
 from hf_daod.inference.predictor import best_classes
 from hf_daod.method import Step
-from hf_daod.methods.mean_teacher import (
-    DEFAULT_OPTIMIZER,
-    DEFAULT_SCHEDULE,
-    DEFAULT_TEACHER,
-    MeanTeacher,
-    TeacherConfig,
-)
+from hf_daod.methods.mean_teacher import MeanTeacher, TeacherConfig
 from hf_daod.models.detector import Detector, Part
 from hf_daod.models.losses.detection import detection_loss
 from hf_daod.models.weights import copy_weights
 from hf_daod.recipe.config import Recipe, Stage
 from hf_daod.runs.plan import Scale
-from hf_daod.training.optimization import OptimizerConfig, Schedule
 
 _RETRAINED: dict[str, tuple[Part, ...]] = {
     "decoder": ("projections", "decoder", "other"),
@@ -36,6 +29,8 @@ _RETRAINED: dict[str, tuple[Part, ...]] = {
 @dataclass(frozen=True)
 class DruConfig:
     """DRU. Each of the paper's ablations is a switch."""
+
+    switches = ("window", "masked_view", "historical_loss", "dynamic", "retrain", "teacher_interval", "mask_ratio")
 
     window: int = 5
     """M, the most steps before the student is retrained."""
@@ -196,17 +191,8 @@ class DruRecipe(Recipe):
         "Khanh, Nguyen, Pham, Tran and Jeon. "
         "Dynamic Retraining-Updating Mean Teacher for Source-Free Object Detection. ECCV 2024."
     )
-    schedule: Schedule = DEFAULT_SCHEDULE
-    optimizer: OptimizerConfig = DEFAULT_OPTIMIZER
-    teacher: TeacherConfig = DEFAULT_TEACHER
-    dru: DruConfig = DruConfig(masked_view=False, historical_loss=False, dynamic=False)
-
-    def parts(self) -> dict[str, bool]:
-        return {
-            "the masked view": self.dru.masked_view,
-            "the historical loss": self.dru.historical_loss,
-            "dynamic retraining and updating": self.dru.dynamic,
-        }
+    teacher: TeacherConfig = TeacherConfig()
+    dru: DruConfig = DruConfig()
 
     def plan(self) -> list[Stage]:
         return [Stage(self.name, ("target",), self.schedule, lambda d, _: Dru(d, self.teacher, self.dru))]

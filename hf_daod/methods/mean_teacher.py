@@ -22,12 +22,13 @@ from hf_daod.pseudo_labels.teaching import Teaching
 from hf_daod.recipe.config import Recipe, Stage
 from hf_daod.runs.plan import Scale
 from hf_daod.selection.survey import Survey, SurveyOptions
-from hf_daod.training.optimization import OptimizerConfig, Schedule
 
 
 @dataclass(frozen=True, kw_only=True)
 class TeacherConfig(SurveyOptions):
     """The teacher and its pseudo-labels."""
+
+    switches = ("calibrate", "tta", "second_opinion", "threshold", "nms", "mosaic")
 
     alpha: float | None = None
     """The share of the teacher that each update keeps. By default it averages over a sixth of the run."""
@@ -44,25 +45,21 @@ class TeacherConfig(SurveyOptions):
         super().__post_init__()
         require(self.alpha is None or 0 <= self.alpha <= 1, "teacher.alpha", "from 0 to 1")
         require(0 <= self.mosaic <= 1, "teacher.mosaic", "from 0 to 1")
+        require((self.mosaic_steps or 0) >= 0, "teacher.mosaic_steps", "0 or more")
         require(self.nms is None or 0 <= self.nms <= 1, "teacher.nms", "from 0 to 1")
 
     def resolved(self, scale: Scale) -> "TeacherConfig":
         alpha = max(0.5, 1 - 6 / scale.steps) if self.alpha is None else self.alpha
-        steps = round(self.mosaic * scale.steps) if self.mosaic_steps is None else self.mosaic_steps
-        return replace(self, alpha=alpha, mosaic_steps=steps)
-
-
-# What the recipes teach with. presets/paper.yaml takes back every way in which their defaults differ from the papers.
-DEFAULT_TEACHER = TeacherConfig(
-    calibrate=True, tta=True, second_opinion="facebook/dinov2-small", threshold=None, nms=0.7, mosaic=0.9
-)
-# Labels that are mostly not its own let the student learn faster: twice the papers' rate, five times in the backbone.
-DEFAULT_SCHEDULE, DEFAULT_OPTIMIZER = Schedule(rate_factor=2), OptimizerConfig(slow_factor=0.25)
+        if self.mosaic_steps in (None, steps := round(self.mosaic * scale.steps)):
+            return replace(self, alpha=alpha, mosaic_steps=steps)
+        return replace(self, alpha=alpha, mosaic=min(1, (self.mosaic_steps or 0) / scale.steps))
 
 
 @dataclass(frozen=True)
 class RetrainingConfig:
     """Selective retraining: all of the student but its decoder layers returns to the start."""
+
+    switches = ("enabled",)
 
     enabled: bool = False
     """Retrain at the end of each period."""
@@ -156,9 +153,7 @@ class MeanTeacherRecipe(Recipe):
     name = "mean_teacher"
     title = "a mean teacher"
     citation = "Tarvainen and Valpola. Mean teachers are better role models. NeurIPS 2017."
-    schedule: Schedule = DEFAULT_SCHEDULE
-    optimizer: OptimizerConfig = DEFAULT_OPTIMIZER
-    teacher: TeacherConfig = DEFAULT_TEACHER
+    teacher: TeacherConfig = TeacherConfig()
     retraining: RetrainingConfig = RetrainingConfig()
 
     def plan(self) -> list[Stage]:

@@ -45,6 +45,7 @@ class FoundationModel:
             ) from error
         fuse(model)
         self._model = model.to(device).eval()
+        self.model_type: str = config.model_type
         self.width: int = config.hidden_size
         statistics = torch.tensor([processor["image_mean"], processor["image_std"]], device=device)
         self._mean, self._deviation = statistics[..., None, None]

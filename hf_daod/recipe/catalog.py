@@ -15,10 +15,11 @@ class Listing(NamedTuple):
 
 
 RECIPES = {
+    "adapt": Listing("hf_daod.methods.adapt:AdaptRecipe", "adapt a detector to unlabelled images, by our own method"),
     "source_only": Listing("hf_daod.methods.source_only:SourceOnlyRecipe", "train a detector on labelled images"),
-    "mean_teacher": Listing("hf_daod.methods.mean_teacher:MeanTeacherRecipe", "adapt a detector with a mean teacher"),
-    "dru": Listing("hf_daod.methods.dru:DruRecipe", "adapt a detector to unlabelled images with DRU"),
-    "mrt": Listing("hf_daod.methods.mrt.recipe:MrtRecipe", "adapt with MRT, which also reads labelled source images"),
+    "mean_teacher": Listing("hf_daod.methods.mean_teacher:MeanTeacherRecipe", "adapt with a plain mean teacher"),
+    "dru": Listing("hf_daod.methods.dru:DruRecipe", "adapt with DRU, as published"),
+    "mrt": Listing("hf_daod.methods.mrt.recipe:MrtRecipe", "adapt with MRT, as published; it needs source labels"),
 }
 
 

@@ -18,11 +18,14 @@ class Recipe(RunOptions):
     # For the card and the report.
     title: ClassVar[str] = ""
     citation: ClassVar[str] = ""
+    own_options: ClassVar[tuple[str, ...]] = ()  # that the papers' presets leave alone
 
     def require_inputs(self) -> None:
         needed = {stream for stage in self.plan() for stream in stage.streams}
         if self.source is not None and "source" not in needed:
-            raise UserError(f"{self.name} uses no source data. Give the images as --target, or use mrt with --source.")
+            raise UserError(
+                f"{self.name} uses no source data. Give the images as --target, or use adapt with --source."
+            )
         if self.target is not None and "target" not in needed:
             raise UserError(f"{self.name} uses no target images. To score on labelled ones, give them as --val.")
         for stream, kind in (("source", "labelled"), ("target", "unlabelled")):
@@ -31,9 +34,10 @@ class Recipe(RunOptions):
         if self.model is None and not self.trains_classes:
             raise UserError(f"{self.name} needs --model, the detector to adapt. hf-daod source_only trains one.")
 
-    def parts(self) -> dict[str, bool]:
-        """The published method's parts, and whether these options use each. The card names those that they don't."""
-        return {}
+    def method_flags(self) -> list[str]:
+        """The flags that make it another method when they leave their defaults. A group names its own `switches`."""
+        groups = ((name, getattr(group, "switches", ())) for name, group in vars(self).items())
+        return [*(f"{name}.{switch}" for name, switches in groups for switch in switches), "labeller", "pseudo_labels"]
 
     def suited_to(self, family: type[Detector]) -> "Recipe":
         """Without the parts that this family of detectors can't have."""

@@ -31,7 +31,7 @@ def read_settings(path: Path) -> dict[str, Any]:
     return settings
 
 
-def _option_type(options: type, flag: str) -> Any:
+def option_type(options: type, flag: str) -> Any:
     """None for an unknown option, which the parser reports."""
     kind: Any = options
     for name in flag.split("."):
@@ -43,7 +43,7 @@ def without_blanks(settings: Mapping[str, Any], options: type) -> dict[str, Any]
     """An option that is left empty counts as not given, unless null is one of its values."""
     given = {}
     for name, value in settings.items():
-        kind = _option_type(options, name)
+        kind = option_type(options, name)
         if isinstance(kind, type) and is_dataclass(kind) and isinstance(value, dict):
             given[name] = without_blanks(value, kind)
         elif value is not None or kind is None or type(None) in get_args(kind):

@@ -16,6 +16,7 @@ from hf_daod.recipe.parsing import option_flags, parse, parse_presets
 from hf_daod.recipe.whole_run import run
 from hf_daod.runs.inputs.data_objects import with_stand_ins
 from hf_daod.runs.inputs.datasets import NO_OBJECTS
+from hf_daod.runs.migrations import unnamed_recipe
 
 
 def _start(recipe: str | type[Recipe], argv: Sequence[str], objects: Mapping[str, Any] = NO_OBJECTS) -> dict[str, Any]:
@@ -36,13 +37,17 @@ def main(recipe: str | type[Recipe], argv: Sequence[str] | None = None) -> None:
 
 
 def adapt(
-    recipe: str | type[Recipe] = "dru", config: str | os.PathLike | Sequence[str | os.PathLike] = (), **options: Any
+    recipe: str | type[Recipe] | None = None,
+    config: str | os.PathLike | Sequence[str | os.PathLike] = (),
+    **options: Any,
 ) -> dict[str, Any]:
-    """Run a recipe, and give its summary. The keywords are its flags; a group is a dict, as in `dru={"window": 3}`.
+    """Run `adapt` or another recipe, and give its summary.
 
-    `source`, `target` and `val` also take a Dataset, IterableDataset or DatasetDict, and `target` a list.
+    The keywords are its flags; a group is a dict, as in `teacher={"alpha": 0.99}`. `source`, `target` and `val` also
+    take a Dataset, IterableDataset or DatasetDict, and `target` a list.
     """
     show_log()
     options, objects = with_stand_ins(options)
     configs = [config] if isinstance(config, str | os.PathLike) else config
-    return _start(recipe, [*(f"--config={os.fspath(each)}" for each in configs), *option_flags(options)], objects)
+    argv = [*(f"--config={os.fspath(each)}" for each in configs), *option_flags(options)]
+    return _start(recipe or unnamed_recipe(options.get("output"), configs), argv, objects)

@@ -11,7 +11,7 @@ logger = logging.getLogger(__name__)
 
 # Flags or groups, and the flags of which one must be set for them to act.
 _SWITCHES = {
-    ("source_options",): ("source",),
+    ("source_options", "source_loss"): ("source",),
     ("target_options",): ("target",),
     ("val_options", "score_classes", "evaluate_every", "evaluate_student"): ("val",),
     ("class_map",): ("source", "val", "pseudo_labels", "labeller"),

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
@@ -10,22 +10,31 @@ from typing import Any
 import yaml
 
 from hf_daod.core.errors import UserError, suggestion
-from hf_daod.core.flags import explaining_flags, new_parser, with_switch_values
+from hf_daod.core.flags import explaining_flags, new_parser, put_first, with_switch_values
 from hf_daod.core.run_folder import RunFolder
 from hf_daod.recipe.config import Recipe
-from hf_daod.recipe.config_files import read_settings, without_blanks
+from hf_daod.recipe.config_files import option_type, read_settings, without_blanks
+from hf_daod.reporting.facts import by_flag
 from hf_daod.runs.migrations import migrated_settings
 from hf_daod.runs.options import LOCATIONS
 
 BENCHMARKS = ("city2foggy", "city2bdd", "sim2city")
 PRESETS = ("paper", *BENCHMARKS)
+_USUAL = (
+    *("model", "target", "source", "val", "output", "classes", "image_size", "steps", "batch_size", "seed"),
+    *("config", "push_to_hub"),
+)
 _LISTS = ("classes", "score_classes", "class_map")
 
 
-def preset_flags(preset: str, recipe: str) -> list[str]:
-    """A packaged file's settings for all recipes, and then those for this one."""
-    sections = yaml.safe_load((files("hf_daod.recipe") / "presets" / f"{preset}.yaml").read_text(encoding="utf-8"))
-    return [f"--config={json.dumps(sections[name])}" for name in ("all", recipe) if sections.get(name)]
+def preset_flags(preset: str, recipe: type[Recipe], without: Collection[str] = ()) -> list[str]:
+    """A packaged file's settings for the options that this recipe has, then those for it and its base recipes."""
+    settings = yaml.safe_load((files("hf_daod.recipe") / "presets" / f"{preset}.yaml").read_text(encoding="utf-8"))
+    by_recipe = settings.pop("by_recipe")
+    sections = [settings, *(by_recipe.get(vars(base).get("name"), {}) for base in reversed(recipe.__mro__))]
+    flags = {flag: value for section in sections for flag, value in by_flag(section).items()}
+    known = {flag: value for flag, value in flags.items() if option_type(recipe, flag) is not None}
+    return option_flags({flag: value for flag, value in known.items() if flag.partition(".")[0] not in without})
 
 
 def _inline_settings(text: str) -> dict[str, Any]:
@@ -40,7 +49,11 @@ def _inline_settings(text: str) -> dict[str, Any]:
 
 def _config_flags(value: str, recipe: type[Recipe]) -> list[str]:
     if value in PRESETS:
-        return preset_flags("paper", recipe.name) + (preset_flags(value, recipe.name) if value in BENCHMARKS else [])
+        if value == "paper" and recipe.own_options:
+            raise UserError(f"--config paper is for published methods, and {recipe.name} is none. Use dru or mrt.")
+        return [
+            flag for each in dict.fromkeys(("paper", value)) for flag in preset_flags(each, recipe, recipe.own_options)
+        ]
     if value.startswith("{"):
         settings = _inline_settings(value)
     elif Path(value).is_file():
@@ -84,6 +97,8 @@ def parse(recipe: type[Recipe], argv: Sequence[str]) -> Recipe:
     parser = new_parser(recipe.name, recipe.__doc__)
     parser.add_argument("--config", action="config", help=f"A YAML file, or one of {', '.join(PRESETS)}. Repeatable.")
     parser.add_class_arguments(recipe, as_group=False)
+    unread = {"source", "target"} - {stream for stage in recipe(source="DATA").plan() for stream in stage.streams}
+    put_first(parser, "Most runs need only these", [name for name in _USUAL if name not in unread])
     configs, flags = _values_and_rest("--config", argv)
     targets, others = _values_and_rest("--target", flags)
     _refuse_repeats(others)

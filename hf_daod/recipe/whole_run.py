@@ -20,6 +20,7 @@ from hf_daod.models import runtime
 from hf_daod.models.detector import Detector
 from hf_daod.models.storage import family_at, load_preprocessing
 from hf_daod.recipe.config import Recipe
+from hf_daod.recipe.credits import describe_method, method_changes
 from hf_daod.reporting.card import write_card
 from hf_daod.reporting.facts import score_columns
 from hf_daod.reporting.report.writing import write_report
@@ -38,17 +39,18 @@ logger = logging.getLogger(__name__)
 
 def _hand_over(recipe: Recipe, stages: Stages, setup: dict[str, Any], leaked: list[str]) -> None:
     first, folder, datasets = stage_before(stages.recipe, stages.record), stages.folder, stages.datasets
-    after, preprocessing = stages.load(list(stages.record.steps)[-1])
-    method = {
-        "title": recipe.title or recipe.name,
-        "citation": recipe.citation,
-        "left_out": [part for part, used in recipe.parts().items() if not used],
-    }
+    after, preprocessing = stages.load(last := list(stages.record.steps)[-1])
+    method = describe_method(recipe, stages.record.results[last]["chosen"])
     summary = summarise(stages.recipe, stages.record, datasets, method, setup, after, leaked)
     with OwnFiles(folder).writing() as draft:
         write_card(summary, draft.model)
-    with OwnFiles(folder).writing() as draft:
-        write_report(folder, summary, stages.load(first)[0] if first else None, after, preprocessing, datasets, draft)
+    if recipe.report:
+        with OwnFiles(folder).writing() as draft:
+            write_report(
+                folder, summary, stages.load(first)[0] if first else None, after, preprocessing, datasets, draft
+            )
+    else:
+        OwnFiles(folder).remove(folder.report, folder.picture)  # a shorter run's would describe other weights
     with OwnFiles(folder).writing() as draft:  # last, since it marks the run as finished
         draft.summary.write_text(json.dumps(summary, indent=1), encoding="utf-8")
 
@@ -69,9 +71,9 @@ def _show(summary: dict[str, Any], folder: RunFolder) -> None:
             print(f"{title}: {path}")
 
 
-def _family(model: str, stored: RunRecord | None, folder: RunFolder) -> type[Detector]:
+def _family(model: str, has_trained: bool, folder: RunFolder) -> type[Detector]:
     """A run that has trained goes by its own copies, since `model` may be gone."""
-    copies = (folder.stage(START), folder.model) if stored and stored.has_trained(folder) else ()
+    copies = (folder.stage(START), folder.model) if has_trained else ()
     return family_at(next((path for path in copies if path.exists()), model))
 
 
@@ -87,16 +89,18 @@ def run(recipe: Recipe, objects: Mapping[str, Any] = NO_OBJECTS) -> dict[str, An
     recipe.require_inputs()
     folder = RunFolder(Path(recipe.output or f"runs/{recipe.name}").expanduser())
     accelerator = checked_accelerator(recipe, recipe.batch_size, folder.path)
-    if stored := distributed.on_main(partial(RunRecord.read, folder)):
+    stored = distributed.on_main(partial(RunRecord.read, folder))
+    has_trained = distributed.on_main(lambda: stored is not None and stored.has_trained(folder))
+    if stored and has_trained:
         recipe = stored.with_kept_defaults(recipe)
     if recipe.model is not None:
-        recipe = recipe.suited_to(distributed.on_main(partial(_family, recipe.model, stored, folder)))
+        recipe = recipe.suited_to(distributed.on_main(partial(_family, recipe.model, has_trained, folder)))
     if recipe.push_to_hub is not None:
         distributed.on_main(partial(check_access, recipe.push_to_hub, recipe.public))
     with accelerator.local_main_process_first():  # it fills the caches
         datasets = open_data(recipe, objects)
     around = distributed.on_main(partial(_inputs_around, folder.path, recipe, datasets))
-    if around and not (stored and stored.has_trained(folder)):  # what has trained there must be able to go on
+    if around and not has_trained:  # what has trained there must be able to go on
         role, place = next(iter(around.items()))
         raise UserError(
             f"--output {folder.path} would lie in --{role} ({place}), and the run's files would become part of it. "
@@ -115,11 +119,14 @@ def run(recipe: Recipe, objects: Mapping[str, Any] = NO_OBJECTS) -> dict[str, An
         )
         if not all(distributed.gather(folder.record.exists())):
             raise UserError(f"--output {folder.path} must be on a file system that all machines share.")
+        resolved = record.resolve(recipe)
+        if changes := method_changes(resolved):
+            logger.info("This run is a variant of %s, with %s.", recipe.title or recipe.name, ", ".join(changes))
         if distributed.on_main(folder.summary.exists):
             logger.info("%s holds this run, and it is finished. A larger --steps would continue it.", folder.path)
         else:
             matched = with_classes(recipe, datasets, tuple(record.classes))
-            stages = Stages(record.resolve(recipe), record, folder, matched, accelerator)
+            stages = Stages(resolved, record, folder, matched, accelerator)
             distributed.on_main(partial(_warn_of_shrinking, matched, folder))
             leaked = distributed.on_main(partial(leaked_images, matched))
             accelerator.init_trackers(folder.logs.name)
@@ -128,7 +135,7 @@ def run(recipe: Recipe, objects: Mapping[str, Any] = NO_OBJECTS) -> dict[str, An
             finally:
                 for tracker in accelerator.trackers:
                     tracker.finish()
-            distributed.on_main(partial(_hand_over, recipe, stages, setup, leaked))
+            distributed.on_main(partial(_hand_over, resolved, stages, setup, leaked))
         summary = distributed.on_main(lambda: json.loads(folder.summary.read_bytes()))
         distributed.on_main(partial(_show, summary, folder))
         if (repo := recipe.push_to_hub) is not None:

@@ -52,8 +52,8 @@ def overview(summary: Mapping[str, Any]) -> dict[str, str]:
     rows["Steps"] = ", ".join(f"{stage['steps']:,} of {stage['name']}" for stage in summary["stages"])
     if not learnt_the_target(summary) and "target" in summary["data"]:
         rows["Steps"] += "; these weights took none of those on the target"
-    if left_out := summary["method"]["left_out"]:
-        rows["Left out of the published method"] = ", ".join(left_out)
+    if changes := summary["method"]["changes"]:
+        rows["Changes to the method"] = ", ".join(changes)
     chosen = summary["stages"][-1]["chosen"]
     if chosen.get("norms", "source") != "source" and is_adapted(summary):
         rows["AdaBN"] = f"statistics of the {chosen['norms']} measured on the target"

@@ -39,7 +39,7 @@ def _begin(
     teachers = [stage.method(detector, preprocessing).survey_options for stage in record.resolve(recipe).plan()]
     for flag in ("pseudo_labels", "labeller"):
         if getattr(recipe, flag) is not None and not any(teachers):
-            raise UserError(f"{recipe.name} has no teacher to merge --{flag} with. Use dru, mean_teacher or mrt.")
+            raise UserError(f"{recipe.name} has no teacher to merge --{flag} with. Use adapt.")
     record.mirror = mirrors_by_names(recipe.mirror, detector.classes)
     if record.mirror and recipe.mirror == "auto" and recipe.model is not None:
         asked = as_detector(copy.deepcopy(detector.stock), execution=Execution(recipe.attention))

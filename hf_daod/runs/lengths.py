@@ -18,15 +18,15 @@ def epoch_steps(stage: Stage, datasets: Mapping[str, Dataset], batch_size: int) 
 def stage_steps(recipe: RunOptions, datasets: Mapping[str, Dataset]) -> dict[str, int]:
     """--steps or --epochs, shared in the proportions of the stages' own epochs."""
     stages = recipe.plan()
-    whole = sum(stage.schedule.epochs for stage in stages)
+    whole = sum(stage.epochs for stage in stages)
     if recipe.steps is not None:
         require(recipe.steps >= len(stages), "steps", f"at least {len(stages)}, one for each stage")
         spare = recipe.steps - len(stages)
-        ends = [round(spare * epochs / whole) for epochs in itertools.accumulate(s.schedule.epochs for s in stages)]
+        ends = [round(spare * epochs / whole) for epochs in itertools.accumulate(s.epochs for s in stages)]
         return {stage.name: 1 + end - start for stage, start, end in zip(stages, [0, *ends], ends, strict=False)}
     steps = {}
     for stage in stages:
         if (epoch := epoch_steps(stage, datasets, recipe.batch_size)) is None:
             raise UserError(f"--{stage.streams[0]} is a stream of unknown length, and has no epochs. Give --steps.")
-        steps[stage.name] = max(1, round(epoch * stage.schedule.epochs * (recipe.epochs or whole) / whole))
+        steps[stage.name] = max(1, round(epoch * stage.epochs * (recipe.epochs or whole) / whole))
     return steps

@@ -3,10 +3,14 @@
 A stored run keeps its own value of each option whose default has changed since, in its record's `kept_defaults`.
 """
 
+import json
 import logging
+import os
 import shutil
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from hf_daod.core.files import explaining_writes
@@ -105,3 +109,14 @@ def migrated_checkpoint(checkpoint: Checkpoint, datasets: Mapping[str, Dataset])
             for process in state["positions"]
         ]
     return replace(checkpoint, state=state)
+
+
+def unnamed_recipe(output: str | os.PathLike | None, configs: Sequence[str | os.PathLike]) -> str:
+    """What `hf_daod.adapt` runs when it is given no recipe. That was `dru` for a run begun before format 3."""
+    own_configs = (Path(each).parent for each in configs if Path(each) == RunFolder(Path(each).parent).config)
+    for folder in [Path(output).expanduser()] if output else own_configs:
+        with suppress(OSError, ValueError, KeyError, TypeError):  # the run says what is wrong with it
+            record = json.loads(RunFolder(folder).record.read_bytes())
+            if record["recipe"] == "dru" and (record["format_version"] < 3 or record["kept_defaults"]):
+                return "dru"
+    return "adapt"

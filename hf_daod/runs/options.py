@@ -36,6 +36,8 @@ class RunOptions(ExecutionOptions, TrainerConfig, ValidationOptions, InputOption
     schedule: Schedule = Schedule()
     optimizer: OptimizerConfig = OptimizerConfig()
 
+    report: bool = True
+    """Write report.html and before_after.png."""
     push_to_hub: str | None = None
     """A repository, ORG/NAME, to upload the result to."""
     public: bool = False

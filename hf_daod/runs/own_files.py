@@ -59,9 +59,7 @@ class OwnFiles:
 
     def _withdraw_card(self, model: Path, scratch: Path) -> None:
         """Before its weights are replaced. An edited card stays, with a note beside it that stops a push."""
-        for name in (CARD, NEW_CARD):
-            if self._ledger.is_ours(model / name):
-                (model / name).unlink()
+        self.remove(model / CARD, model / NEW_CARD)
         if (model / CARD).exists() and not (model / NEW_CARD).exists():
             (note := scratch / NEW_CARD).write_text(_OUTDATED, encoding="utf-8")
             self._ledger.enter([note])
@@ -81,9 +79,13 @@ class OwnFiles:
             for draft, place in zip(drafts, places, strict=True):
                 move_flushed(draft, self._place_for(place))
 
+    def remove(self, *files: Path) -> None:
+        """Those that are edited stay."""
+        for path in filter(self._ledger.is_ours, files):
+            path.unlink()
+
     def remove_model(self, model: Path) -> None:
         """An edited or added file stays, and so then does the folder."""
-        for path in filter(self._ledger.is_ours, (model / name for name in (*MODEL_FILES, NEW_CARD))):
-            path.unlink()
+        self.remove(*(model / name for name in (*MODEL_FILES, NEW_CARD)))
         with suppress(OSError):
             model.rmdir()

@@ -35,3 +35,8 @@ class Stage:
     streams: tuple[str, ...]  # "source", "target" or both
     schedule: Schedule
     method: Callable[[Detector, Preprocessing], Method]
+    usual_epochs: float = 1  # for a schedule that leaves them open
+
+    @property
+    def epochs(self) -> float:
+        return self.schedule.epochs or self.usual_epochs

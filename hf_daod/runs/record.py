@@ -1,6 +1,7 @@
 """run.json: which run an output folder holds, what was resolved when it began, and what its stages have given."""
 
 import json
+import logging
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -23,12 +24,14 @@ from hf_daod.runs.own_files import OwnFiles
 from hf_daod.runs.plan import FollowsScale, Scale
 from hf_daod.training.checkpoints import FORMAT_VERSION, Checkpoints, require_known_format
 
+logger = logging.getLogger(__name__)
+
 Options = TypeVar("Options", bound=RunOptions)
 
 # These may differ between two sittings of one run.
 FREE_OPTIONS = {
     *("output", "steps", "epochs", "accumulation", "activation_checkpointing", "precision", "attention", "compile"),
-    *("workers", "log_with", "push_to_hub", "public", "evaluate_every", "evaluate_student"),
+    *("workers", "log_with", "report", "push_to_hub", "public", "evaluate_every", "evaluate_student"),
     *("checkpoint_every", "checkpoint_minutes", "keep_checkpoints"),
 }
 
@@ -112,11 +115,17 @@ class RunRecord:
     def with_kept_defaults(self, recipe: Options) -> Options:
         """So that the command that began the run still describes it."""
         now, defaults = (by_flag(asdict(each)) for each in (recipe, type(recipe)()))
-        for flag, value in self.kept_defaults.items():
-            if recipe.name == self.recipe and now[flag] == defaults[flag]:
-                group, _, name = flag.rpartition(".")
-                change = {group: replace(getattr(recipe, group), **{name: value})} if group else {name: value}
-                recipe = replace(recipe, **change)
+        kept = {
+            flag: own
+            for flag, own in self.kept_defaults.items()
+            if recipe.name == self.recipe and now[flag] == defaults[flag] != own
+        }
+        for flag, value in kept.items():
+            group, _, name = flag.rpartition(".")
+            change = {group: replace(getattr(recipe, group), **{name: value})} if group else {name: value}
+            recipe = replace(recipe, **change)
+        if kept:
+            logger.info("This run keeps the defaults of the version that began it. A new --output gets today's.")
         return recipe
 
     def resolve(self, recipe: Options) -> Options:

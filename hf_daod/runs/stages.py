@@ -146,7 +146,8 @@ class Stages:
         steps = record.steps[stage.name]
         checks: list[Check] = [] if selector is None else [ExportChoice(selector, method, steps)]
         if "val" in self.datasets:
-            checks.append(Validation(recipe, method, preprocessing, self.datasets["val"], recipe.score_classes, steps))
+            val, has_external = self.datasets["val"], bool(recipe.labeller or recipe.pseudo_labels)
+            checks.append(Validation(recipe, method, preprocessing, val, recipe.score_classes, steps, has_external))
         workers = (1 if device.type == "cpu" else 8) if recipe.workers is None else recipe.workers
         before = record.results[previous]
         logged = (checkpoint.state if checkpoint else before)["journal_length"]

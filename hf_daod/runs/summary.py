@@ -45,6 +45,25 @@ def _described(dataset: Dataset) -> dict[str, Any]:
     }
 
 
+def public_settings(recipe: RunOptions) -> dict[str, Any]:
+    """The options that shape the result, without any path."""
+    settings = {name: value for name, value in settings_of(recipe).items() if name not in {*LOCATIONS, *FREE_OPTIONS}}
+    for role in ("source", "target", "val"):
+        settings[f"{role}_options"].pop("images")
+    if recipe.val_share is None:
+        del settings["val_seed"]
+    if recipe.pseudo_labels is not None:
+        settings["pseudo_labels"] = Path(recipe.pseudo_labels).name
+    if recipe.labeller is not None:
+        settings["labeller"] = _named(recipe.labeller)["name"]
+    backbone = settings.get("teacher", {}).get("second_opinion", "")
+    if backbone.count("/") > 1 or backbone.startswith((".", "/", "~")) or os.path.exists(backbone):  # no Hub id
+        settings["teacher"]["second_opinion"] = Path(backbone).name
+    if recipe.model is not None:
+        del settings["backbone"], settings["detector"]
+    return settings
+
+
 def summarise(
     recipe: RunOptions,
     record: RunRecord,
@@ -60,20 +79,6 @@ def summarise(
         {"name": name, "scores": own.get("scores")} | {key: own[key] for key in ("steps", "trained_on", "chosen")}
         for name, own in ((name, record.results[name]) for name in record.steps)
     ]
-    settings = {name: value for name, value in settings_of(recipe).items() if name not in {*LOCATIONS, *FREE_OPTIONS}}
-    for role in ("source", "target", "val"):
-        settings[f"{role}_options"].pop("images")
-    if recipe.val_share is None:
-        del settings["val_seed"]
-    if recipe.pseudo_labels is not None:
-        settings["pseudo_labels"] = Path(recipe.pseudo_labels).name
-    if recipe.labeller is not None:
-        settings["labeller"] = _named(recipe.labeller)["name"]
-    backbone = settings.get("teacher", {}).get("second_opinion", "")
-    if backbone.count("/") > 1 or backbone.startswith((".", "/", "~")) or os.path.exists(backbone):  # no Hub id
-        settings["teacher"]["second_opinion"] = Path(backbone).name
-    if recipe.model is not None:
-        del settings["backbone"], settings["detector"]
     return {
         "format_version": record.format_version,
         "recipe": recipe.name,
@@ -96,7 +101,7 @@ def summarise(
         "val_images_in_source": {"count": len(leaked), "files": leaked[:FILES_NAMED]},
         "skipped_steps": last["incidents"]["skipped_steps"],
         "unreadable_images": len(last["incidents"]["unreadable"]),
-        "settings": settings,
+        "settings": public_settings(recipe),
         "setup": setup,
         "versions": {package: version(package) for package in _PACKAGES},
     }

@@ -5,7 +5,7 @@ The evidence is flip consistency. It tracks accuracy only among detectors that w
 
 import logging
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.optimize import linear_sum_assignment
@@ -39,11 +39,8 @@ def flip_consistency(detector: Detector, images: CalibrationSet, mirror: bool = 
     return Consistency(shared.sum() / whole.sum(), (shared / whole).mean())
 
 
-def choose_norms(detector: Detector, images: CalibrationSet, mirror: bool = True) -> tuple[str, Detector]:
-    """The detector itself as "source", or a copy with the target's statistics in its "stem" or whole "backbone"."""
-    if not detector.has_norms:
-        logger.info("Leaving out AdaBN, since this %s has no batch norm in its backbone.", detector.title)
-        return "source", detector
+def choose_norms(detector: Detector, images: CalibrationSet, mirror: bool = True) -> tuple[dict[str, Any], Detector]:
+    """The summary's account, and the "source" detector or a copy with new statistics in its "stem" or "backbone"."""
     images = replace(images, pixels=images.pixels[:ADABN_IMAGES])
     crops = images.crops(detector.device)
     candidates = {"source": detector}
@@ -52,7 +49,7 @@ def choose_norms(detector: Detector, images: CalibrationSet, mirror: bool = True
     best = max(values, key=lambda name: sum(values[name]))
     gain = np.subtract(values[best], values["source"]).max()
     norms = best if gain >= ADABN_GAIN and values[best].pooled >= ADABN_CONSISTENCY else "source"
-    measured = ", ".join(f"{name} {pooled:.2f} (by class {mean:.2f})" for name, (pooled, mean) in values.items())
-    kind = "Flip" if mirror else "Scale"
-    logger.info("%s consistency by batch-norm statistics: %s. Taking %s.", kind, measured, norms)
-    return norms, candidates[norms]
+    if norms != "source":
+        logger.info("The detector does better when it is normalised for the target's images (AdaBN), so it will be.")
+    measured = {name: {key: round(value, 2) for key, value in own._asdict().items()} for name, own in values.items()}
+    return {"norms": norms, "consistency": measured}, candidates[norms]

@@ -108,7 +108,7 @@ class Judge:
         agreement = self._agreement(found)
         drift = self._drift(sizes, has, had, agreement - self.source.agreement)
         if not drift and self._f1(found, threshold) < self._source_f1 - constants.F1_TOLERANCE:
-            drift = "its confident boxes matched the reference less well than the source detector's"
+            drift = "its confident boxes looked worse than the source detector's"
         lead, count = self._agreement_by_group(found) - self._source_groups, float(has.sum() / max(1, had.sum()))
         ahead, groups = int((lead > 0).sum()), int(np.isfinite(lead).sum())
         return Verdict(agreement, threshold, sizes[0], count, ahead, groups, drift)

@@ -94,24 +94,22 @@ class Selector:
         values = self._consider(teacher, step)
         self.state.steps, self.state.stopped = steps, self.state.misses >= PATIENCE and step < steps
         if self.state.stopped:
-            logger.info("Stopping early at step %d: %d checks in a row found no better teacher.", step, PATIENCE)
+            logger.info("Stopping early at step %d: the detector is no longer improving.", step)
         return values
 
     def _reason(self) -> str:
         state = self.state
         if state.chosen_step is None:
-            reason = "The export is the source detector, unchanged: without labels, no teacher proved better."
+            reason = "The export is the source detector, unchanged: without labels, training showed no clear gain."
         else:
-            name = f"teacher of step {self._first + state.chosen_step:,}"
+            moment = f"after step {self._first + state.chosen_step:,}" if state.chosen_step else "before self-training"
             clear = binomtest(state.ahead, state.groups, alternative="greater").pvalue < _CHANCE
             reason = (
-                f"The export is the {name if state.chosen_step else 'detector at the start of teaching'}. Against "
-                f"reference boxes made without labels, it beat the source detector on {state.ahead} of {state.groups} "
-                f"groups of target images. That is {'a clear lead' if clear else 'weak evidence'}, "
-                "but only labels can measure accuracy."
+                f"The export is the detector {moment}. Without labels, it looks better than the source detector"
+                f"{'' if clear else ', but the evidence is weak'}. Only labelled images can measure its accuracy."
             )
         if state.objection:
-            reason += f" The last teacher, kept in stages/last, was passed over: {state.objection}."
+            reason += f" The last step's detector, kept in stages/last, was passed over: {state.objection}."
         return reason + " Training stopped early." * state.stopped
 
     def conclude(self, teacher: Detector, source: Detector) -> tuple[Detector, dict[str, Any]]:
@@ -123,4 +121,5 @@ class Selector:
             assert self.state.threshold is not None
             teacher.load_state_dict(self.weights)
             teacher.threshold = self.state.threshold
-        return teacher, facts | {"step": self._first + step, "is_source": False}
+        lead = {"groups_of_images": self.state.groups, "ahead_on": self.state.ahead}
+        return teacher, facts | {"step": self._first + step, "is_source": False, "lead": lead}

@@ -4,6 +4,7 @@ import itertools
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -62,7 +63,7 @@ class SurveyOptions:
 
 @dataclass(frozen=True)
 class Survey:
-    chosen: dict[str, str]  # for the summary: "norms", and what became of the "second_opinion"
+    chosen: dict[str, Any]  # for the summary: "norms", and what became of the "second_opinion"
     thresholds: np.ndarray  # (classes,), for pseudo-labels
     ensemble: Ensemble  # its detector is the source detector, with the chosen norms
     calibration: CalibrationSet
@@ -109,6 +110,7 @@ def take_survey(
 
     `labeller_knows` is for a target whose external labels are a labeller's, and says which classes it has.
     """
+    logger.info("Looking at the target images before training.")
     torch.manual_seed(seed)
     target, fitted = datasets["target"], min(MOST_TARGET_IMAGES, training_images)
     labels_all = target.size is not None and target.size <= min(MOST_LABELLED_AHEAD, training_images)
@@ -119,14 +121,16 @@ def take_survey(
         fitted = min(max(fitted, len(first)), images_that_fit(backbone, grid))
         first = first[:fitted]
     calibration = CalibrationSet([sample.pixels for sample in first], preprocessing)
-    norms, detector = choose_norms(source, calibration, mirror) if options.calibrate else ("source", source)
+    chosen, detector = {"norms": "source"}, source
+    if options.calibrate and source.has_norms:
+        chosen, detector = choose_norms(source, calibration, mirror)
 
     votes = options.tta or backbone is not None  # the papers' teacher has no ensemble
     ensemble = Ensemble(detector, preprocessing, options.views(mirror), options.second_opinion, grid=grid)
     ensemble.labeller_knows = labeller_knows if votes else ()
     fitting = None
     if backbone is not None:
-        logger.info("Fitting a second opinion on the tokens of %s.", options.second_opinion)
+        chosen["backbone_type"] = backbone.model_type
         most = min(MOST_SOURCE_IMAGES, fitted)
         labelled = draw_samples(datasets["source"], preprocessing, most, seed) if "source" in datasets else iter(())
         fitting = ensemble.fit_heads(backbone, itertools.islice(itertools.chain(first, others), fitted), labelled)
@@ -135,7 +139,7 @@ def take_survey(
         ensemble.label_ahead(others)
 
     return Survey(
-        {"norms": norms, "second_opinion": outcome},
+        chosen | {"second_opinion": outcome},
         class_thresholds(found, len(source.classes)),
         ensemble,
         calibration,

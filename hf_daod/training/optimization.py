@@ -43,7 +43,7 @@ class Schedule:
 
     def check(self, flag: str) -> None:
         """A recipe may have several schedules, so only it knows this one's flag."""
-        require(self.epochs > 0, f"{flag}.epochs", "positive")
+        require(self.epochs is None or self.epochs > 0, f"{flag}.epochs", "positive")
         require(self.learning_rate is None or self.learning_rate > 0, f"{flag}.learning_rate", "positive")
         require(self.rate_factor > 0, f"{flag}.rate_factor", "positive")
         require(self.drop_at is None or 0 <= self.drop_at <= 1, f"{flag}.drop_at", "from 0 to 1")

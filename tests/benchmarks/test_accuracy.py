@@ -18,9 +18,7 @@ from tests.runs import write_shapes
 
 @pytest.mark.parametrize("row", ROWS.values(), ids=ROWS)
 def test_every_row_is_a_valid_recipe(row):
-    options = dict(row.options)
-    preset = ["--config", options.pop("config")] if "config" in options else []
-    assert parse(load_recipe(row.recipe), preset + option_flags(options)).select == ("last" if preset else "auto")
+    assert parse(load_recipe(row.recipe), option_flags(row.options)).select == "auto"
 
 
 def test_a_cell_runs_without_labels_and_is_scored_afterwards(tmp_path):

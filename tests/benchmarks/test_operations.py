@@ -8,13 +8,12 @@ from benchmarks.operations import count, papers_depth
 from benchmarks.steps import SETTINGS
 
 
-@pytest.mark.parametrize(("recipe", "waits"), [("dru", 3), ("mrt", 4)])
-def test_a_shallow_detector(recipe, waits):
-    tally = count(recipe, replace(SETTINGS["demo"], image=(32, 64), batch_size=2))
+def test_a_shallow_detector():
+    tally = count(replace(SETTINGS["demo"], image=(32, 64), batch_size=2))
     assert 500 < tally.launches.total() <= 1030
-    assert tally.waits.total() == waits
+    assert tally.waits.total() == 3
 
 
 @pytest.mark.slow
 def test_the_papers_detector():
-    assert count("dru", papers_depth(8)).launches.total() <= 2400
+    assert count(papers_depth(8)).launches.total() <= 2400

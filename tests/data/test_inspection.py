@@ -95,6 +95,10 @@ def test_a_sheet_replaces_only_an_earlier_sheet(tmp_path, name):
     with pytest.raises(UserError, match="would pass for one of the data's images"):
         inspect(data, sheet=data / name)
     assert image.read_bytes() == before and not (data / name).exists()
+    with (tmp_path / name).open("ab") as edited:
+        edited.write(b"notes")
+    with pytest.raises(UserError, match="or was edited"):
+        inspect(data, sheet=tmp_path / name)
 
 
 def test_names_in_any_script_can_be_told_apart(tmp_path):

@@ -10,7 +10,8 @@ from hf_daod.core.records import Detections
 from hf_daod.core.structures import Predictions
 from hf_daod.inference.tta import detect_augmented, detect_merged, merge
 from hf_daod.models.preprocessing import Preprocessing
-from hf_daod.pseudo_labels.constants import JUDGING_VIEWS, TEACHING_VIEWS
+from hf_daod.pseudo_labels.constants import TEACHING_VIEWS
+from hf_daod.selection.constants import JUDGING_VIEWS
 
 
 def box_finder(images):

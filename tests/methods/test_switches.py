@@ -103,3 +103,18 @@ def test_the_plain_mrt_baseline_takes_our_steps(tmp_path):
     loop = PlainMrt(reference.detector().stock, *copy.deepcopy((method.discriminators, method.mae.eval())), alpha=0.9)
     for step, ours in enumerate(reference.train(method, 3, tmp_path)):
         assert loop.step(reference.batch(step)) == pytest.approx(ours["loss/total"], rel=1e-4)
+
+
+def test_a_subclass_may_write_through_data_whatever_its_module_is_called(tmp_path):
+    class Zeroing(MeanTeacher):
+        __module__ = "hf_daod.methods.mine"
+
+        def update_teacher(self):
+            for parameter in self.teacher.parameters():
+                parameter.data.zero_()
+
+    method = Zeroing(reference.detector(), TEACHER)
+    reference.train(method, 2, tmp_path)
+    images = reference.images("target.weak", 0)
+    fresh = method.teacher.frozen_copy()
+    torch.testing.assert_close(method.teacher(images).last_map.values, fresh(images).last_map.values)

@@ -28,7 +28,7 @@ def test_the_demo_takes_all_cores_unless_a_number_is_asked_for(asked):
     make = ["make", "--dry-run", "--old-file=.venv/installed", "demo"]
     _, _, *words = shlex.split(subprocess.check_output(make, cwd=Path(__file__).parents[2], env=environment, text=True))
     flags = launch_command_parser().parse_args(words)
-    assert flags.training_script == "recipes/dru.py"
+    assert flags.training_script == "recipes/adapt.py"
     assert flags.num_cpu_threads_per_process == (asked or len(os.sched_getaffinity(0)))
 
 

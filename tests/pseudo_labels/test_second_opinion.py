@@ -57,12 +57,12 @@ def test_tokens_are_computed_once_and_the_export_is_a_stock_model_without_them(b
     monkeypatch.setattr(constants, "SOURCE_HEAD_TRANSFER", 0)
     target, source = (write_labelled(tmp_path / str(first), range(first, first + 5)) for first in (0, 5))
     options = {"teacher": {"second_opinion": backbone}, "steps": 6, "select": "last"}
-    summary = adapt("mrt", tmp_path / "run", source=source, target=target, **options)
+    summary = adapt("adapt", tmp_path / "run", source=source, target=target, **options)
     assert len(calls) == 10 and summary["stages"][0]["chosen"]["second_opinion"] == "used"
     exported, given = (load_file(tmp_path / "run" / name / "model.safetensors") for name in ("model", "stages/start"))
     card, config = ((tmp_path / "run/model" / name).read_text() for name in ("README.md", "config.json"))
     assert exported.keys() == given.keys() and str(backbone.parent) not in card
-    assert f"threshold={json.loads(config)['detection_threshold']})" in card and "the discriminators" in card
+    assert f"threshold={json.loads(config)['detection_threshold']})" in card and "Oquab" in card
     assert "only the second opinion learnt from" in card
 
 
@@ -70,7 +70,7 @@ def test_tokens_are_computed_once_and_the_export_is_a_stock_model_without_them(b
 def test_the_detector_learns_the_source_itself_where_a_head_on_it_is_blind(backbone, tmp_path):
     target, source = write_labelled(tmp_path / "target", range(5)), write_shapes(tmp_path / "source")
     options = {"teacher": {"second_opinion": backbone}, "steps": 2, "select": "last"}
-    summary = adapt("mrt", tmp_path / "run", source=source, target=target, **options)
+    summary = adapt("adapt", tmp_path / "run", source=source, target=target, **options)
     assert summary["stages"][0]["trained_on"] == ["source", "target"]
 
 
@@ -79,24 +79,24 @@ def test_images_beyond_the_cache_are_labelled_too_and_need_the_backbone(backbone
     monkeypatch.setattr(constants, "MOST_TOKEN_BYTES", 3 * 4 * 32 * 11 * 15)
     own, target = shutil.copytree(backbone, tmp_path / "backbone"), write_labelled(tmp_path / "images", range(12))
     options = {"target": target, "teacher": {"second_opinion": own}, "select": "last"}
-    adapt("dru", tmp_path / "run", steps=2, **options)
-    assert sum(name.startswith("known/") for name in load_file(tmp_path / "run/stages/dru-survey.safetensors")) == 3
+    adapt("adapt", tmp_path / "run", steps=2, **options)
+    assert sum(name.startswith("known/") for name in load_file(tmp_path / "run/stages/adapt-survey.safetensors")) == 3
     (own / "model.safetensors").unlink()
     with pytest.raises(hf_daod.UserError, match="began with a second opinion"):
-        adapt("dru", tmp_path / "run", steps=6, **options)
+        adapt("adapt", tmp_path / "run", steps=6, **options)
 
 
 def test_a_run_goes_on_without_weights_that_cannot_be_had_and_says_so_once(tmp_path, caplog):
     options = {"target": write_labelled(tmp_path / "images", range(4)), "teacher": {"second_opinion": tmp_path / "a/b"}}
     for steps in (1, 2):
-        summary = adapt("dru", tmp_path / "run", steps=steps, **options)
+        summary = adapt("adapt", tmp_path / "run", steps=steps, **options)
     assert caplog.text.count("without a second opinion") == 1
     assert summary["stages"][0]["chosen"]["second_opinion"] == "unavailable"
     card = (tmp_path / "run/model/README.md").read_text()
-    assert "was unavailable" in card and "the masked view, the historical loss" in card and str(tmp_path) not in card
+    assert "was unavailable" in card and "Oquab" not in card and str(tmp_path) not in card
 
 
 def test_a_model_of_another_kind_is_refused(tmp_path):
     target = write_labelled(tmp_path / "images", range(2))
     with pytest.raises(hf_daod.UserError, match=r"plain vision transformer.*deformable_detr"):
-        adapt("dru", tmp_path / "run", target=target, teacher={"second_opinion": reference.DETECTOR})
+        adapt("adapt", tmp_path / "run", target=target, teacher={"second_opinion": reference.DETECTOR})

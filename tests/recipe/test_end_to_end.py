@@ -40,6 +40,7 @@ TINY = {
     "image_size": 64,
     "max_image_size": 106,
     "log_with": "none",
+    "report": False,
 }
 STOCK_DETECTIONS = """
 import json, sys
@@ -66,21 +67,21 @@ def python(*arguments, cwd):
     return done
 
 
-def adapt(recipe="dru", **options):
+def adapt(recipe="adapt", **options):
     return runs.adapt(recipe, **{"steps": 2} | options)
 
 
 def test_a_launched_recipe_leaves_a_model_that_stock_transformers_scores_alike(shapes, tmp_path, capsys):
     output = tmp_path / "my run"
     flags = ["--model", reference.DETECTOR, "--target", shapes / "images", "--val", shapes, "--output", output]
-    launch = ["-m", "accelerate.commands.launch", ROOT / "recipes/dru.py"]
+    launch = ["-m", "accelerate.commands.launch", ROOT / "recipes/adapt.py"]
     done = python(
         *launch, *flags, "--steps", 4, "--batch_size", 2, "--select", "last", "--config", WITHOUT_NETWORK, cwd=tmp_path
     )
     assert "Attention backend: " in done.stderr and "steps/s" in done.stderr
     assert re.search(r"before.*after[\s\S]*triangle[\s\S]*AP50", done.stdout)
     logged = EventAccumulator(str(output / "logs")).Reload()
-    assert [len(logged.Scalars(name)) for name in ("loss/total", "pseudo_labels/per_image", "dru/update")] == [4] * 3
+    assert [len(logged.Scalars(name)) for name in ("loss/total", "pseudo_labels/per_image")] == [4] * 2
     assert yaml.safe_load((output / "config.yaml").read_text())["teacher"]["alpha"] == 0.5
     weights, source = (
         load_file(folder / "model.safetensors") for folder in (output / "model", output / "stages/start")
@@ -133,7 +134,7 @@ def test_presets_run_on_their_datasets_as_downloaded(tmp_path, preset):
     keys = [load_file(tmp_path / "mrt" / folder / "model.safetensors").keys() for folder in folders]
     assert keys[0] == keys[1] == keys[2], "no training-only weights are exported"
     model = tmp_path / "mrt/stages/source_only"
-    dru = adapt(model=model, output=tmp_path / "dru", image_size=64, max_image_size=106, **shared)
+    dru = adapt("dru", model=model, output=tmp_path / "dru", image_size=64, max_image_size=106, **shared)
     assert dru["scores"]["before"] == mrt["stages"][0]["scores"]
 
 
@@ -145,8 +146,8 @@ def test_source_only_gives_a_model_the_datas_classes(tmp_path):
     assert torch.equal(after["class_embed.0.weight"][0], before["class_embed.0.weight"][1])
 
 
-@pytest.mark.parametrize("batch_size", [1, 154])
-def test_one_class_mixed_shapes_and_images_without_boxes(tmp_path, batch_size):
+@pytest.mark.parametrize(("recipe", "batch_size"), [("adapt", 1), ("adapt", 154), ("mrt", 1)])
+def test_one_class_mixed_shapes_and_images_without_boxes(tmp_path, recipe, batch_size):
     scenes = [
         miniatures.Scene((("car", (5, 5, 30, 30)),)),
         miniatures.Scene((), size=(40, 90)),
@@ -154,12 +155,12 @@ def test_one_class_mixed_shapes_and_images_without_boxes(tmp_path, batch_size):
     ]
     data = miniatures.write_coco(tmp_path / "data", {"train": scenes}, classes=("car",))
     options = TINY | {"image_size": 32, "max_image_size": 53, "batch_size": batch_size, "steps": 3}
-    summary = hf_daod.adapt("mrt", WITHOUT_NETWORK, source=data, target=data, output=tmp_path / "run", **options)
+    summary = hf_daod.adapt(recipe, WITHOUT_NETWORK, source=data, target=data, output=tmp_path / "run", **options)
     assert (summary["steps"], summary["skipped_steps"], summary["classes"]) == (3, 0, ["car"])
 
 
 def test_a_stage_runs_alone_and_a_model_skips_source_only(shapes, tmp_path):
-    for name, stages, expected in (("a", None, ["teaching"]), ("b", "mae", ["mae"])):
+    for name, stages, expected in (("a", None, ["mae", "teaching"]), ("b", "mae", ["mae"])):
         summary = adapt("mrt", source=shapes, target=shapes, stages=stages, output=tmp_path / name)
         assert [stage["name"] for stage in summary["stages"]] == expected
 
@@ -189,7 +190,7 @@ def test_the_readmes_snippets_run(shapes, tmp_path, monkeypatch, capsys):
 @pytest.mark.slow
 @pytest.mark.parametrize("device", [pytest.param("cuda", marks=pytest.mark.gpu), "any"])
 def test_the_demo_gains(tmp_path, device):
-    summary = hf_daod.adapt("dru", output=tmp_path)
+    summary = hf_daod.adapt(output=tmp_path)
     clear = json.loads((tmp_path / "source/summary.json").read_text())["scores"]["after"]["AP50"]
     before, after = (summary["scores"][when]["AP50"] for when in ("before", "after"))
     assert before < clear * 2 / 3 and after > before + 20

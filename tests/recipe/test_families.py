@@ -38,12 +38,6 @@ def shapes(tmp_path_factory):
     return write_shapes(tmp_path_factory.mktemp("shapes"))
 
 
-@pytest.fixture(autouse=True)
-def without_reports(monkeypatch):
-    """They take longer than these runs, and know no family."""
-    monkeypatch.setattr("hf_daod.recipe.whole_run.write_report", lambda *_: None)
-
-
 def losses(output):
     rows = map(json.loads, (output / "metrics.jsonl").read_text().splitlines())
     return [row["loss/total"] for row in rows if "loss/total" in row]
@@ -58,7 +52,7 @@ def test_each_recipe_takes_finite_steps_and_stock_transformers_reads_the_export(
         classes = ["triangle", "star", "ellipse"]
         adapt("source_only", runs / "source_only", model=model, source=shapes, classes=classes, **quick)
         model = runs / "source_only"
-        adapt("mean_teacher", runs / "mean_teacher", model=model, target=shapes, **quick)
+        adapt("adapt", runs / "adapt", model=model, target=shapes, **quick)
         adapt("mrt", runs / "mrt", model=model, source=shapes, target=shapes, config="paper", **quick)
         assert ("Leaving out the MAE" in caplog.text) == (family != "deformable_detr")
         caplog.clear()
@@ -97,7 +91,7 @@ def test_resuming_is_exact_and_accumulation_changes_only_rounding(family, shapes
 
 def test_a_class_that_the_model_lacks_is_refused_with_the_nearest(shapes, tmp_path):
     with pytest.raises(UserError, match=r"--classes has triangles, which the model lacks.*nearest classes: triangle"):
-        adapt("dru", tmp_path / "run", target=shapes, classes=["triangles"])
+        adapt("adapt", tmp_path / "run", target=shapes, classes=["triangles"])
 
 
 def test_a_labeller_teaches_a_blind_student_and_labels_once(shapes, tmp_path, monkeypatch, caplog):
@@ -110,7 +104,10 @@ def test_a_labeller_teaches_a_blind_student_and_labels_once(shapes, tmp_path, mo
         "target": shapes,
         "labeller": tmp_path / "labeller",
     }
-    summary, labels = adapt("dru", tmp_path / "run", steps=2, **options), tmp_path / "run" / "stages" / "labeller.jsonl"
+    summary, labels = (
+        adapt("adapt", tmp_path / "run", steps=2, **options),
+        tmp_path / "run" / "stages" / "labeller.jsonl",
+    )
     assert summary["settings"]["labeller"] == "labeller" and "lacks ellipse" in caplog.text
     whole = labels.read_text()
     heading, entry, end = map(json.loads, whole.splitlines())
@@ -120,7 +117,7 @@ def test_a_labeller_teaches_a_blind_student_and_labels_once(shapes, tmp_path, mo
     assert all(row.get("pseudo_labels/per_image", 1) > 0 for row in rows)
 
     labels.write_text(whole[:-40])  # as a kill would leave it
-    adapt("dru", tmp_path / "run", steps=3, **options)
+    adapt("adapt", tmp_path / "run", steps=3, **options)
     assert labels.read_text() == whole
     monkeypatch.setattr("hf_daod.runs.stages.load_for_inference", lambda *_: pytest.fail("it was loaded again"))
-    assert adapt("dru", tmp_path / "run", steps=4, **options)["steps"] == 4
+    assert adapt("adapt", tmp_path / "run", steps=4, **options)["steps"] == 4

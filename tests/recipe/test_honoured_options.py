@@ -59,7 +59,7 @@ def test_empty_options_keep_their_defaults_unless_null_is_a_value(tmp_path):
     dru = load_recipe("dru")
     blank = save_text(tmp_path / "a.yaml", "batch_size:\nteacher:\nselect:\nschedule:\n  epochs:\ndru.window:\n")
     assert parse(dru, [f"--config={blank}"]) == parse(dru, option_flags({"class_map": None})) == dru()
-    assert parsed("dru --config '{teacher: {nms: , tta: }}'").teacher == parsed("dru --teacher.nms null").teacher
+    assert parsed("adapt --config '{teacher: {nms: , tta: }}'").teacher == parsed("adapt --teacher.nms null").teacher
     with pytest.raises(UserError, match="sets target twice"):
         parse(dru, ["--config", str(save_text(tmp_path / "b.yaml", "target: A\ntarget: B"))])
 
@@ -85,7 +85,8 @@ def test_targets_add_up_and_flags_replace_those_of_a_file(tmp_path, monkeypatch)
     [
         ("dru --target T --classes [a] --val_options.split x --public", {"val_options.split", "public"}),
         ("dru --target T --config city2bdd", set()),
-        ("dru --target T --dru.mask_ratio 0.1", {"dru.mask_ratio"}),
+        ("dru --target T --dru.masked_view false --dru.mask_ratio 0.1", {"dru.mask_ratio"}),
+        ("adapt --target T --source_loss true", {"source_loss"}),
         ("source_only --source S --classes [a] --select last", {"select"}),
         ("mrt --model M --source_schedule.dropout 0 --schedule.dropout 0.1", {"source_schedule.dropout"}),
     ],
@@ -156,13 +157,14 @@ def test_of_many_classes_only_the_highest_are_logged():
 )
 def test_the_card_credits_only_what_shaped_the_export(selection, headline, adabn):
     summary = dict.fromkeys(("recipe", "threshold", "skipped_steps", "unreadable_images"), 0) | {
-        "method": {"title": "DRU", "left_out": []},
+        "method": {"title": "DRU", "changes": []},
         "detector": {"title": "RT-DETR"},
         "settings": {},
-        "data": {"target": {"name": "fog", "format": "folder", "images": 4}},
+        "data": {"target": {"name": "fog", "format": "folder", "images": 4, "problems": {}}},
+        "changed_inputs": [],
         "stages": [{"name": "dru", "steps": 4, "chosen": {"norms": "stem"}}],
         "steps": 4,
-        "selection": selection,
+        "selection": {"is_source": False} | selection,
         "base_model": {"kind": "hub", "name": "org/detector"},
         "setup": dict.fromkeys(("processes", "device", "precision", "attention")),
         "classes": [],

@@ -13,7 +13,7 @@ from hf_daod.core.structures import Predictions
 from hf_daod.data.opening import open_dataset
 from hf_daod.inference.tta import Augmentation, allowed_views
 from hf_daod.models.preprocessing import Preprocessing, size_rule
-from hf_daod.pseudo_labels.constants import JUDGING_VIEWS, TEACHING_VIEWS
+from hf_daod.pseudo_labels.constants import TEACHING_VIEWS
 from hf_daod.recipe.catalog import load_recipe
 from hf_daod.recipe.demo.scenes import CLASSES as DEMO_CLASSES
 from hf_daod.recipe.parsing import PRESETS, parse
@@ -21,6 +21,7 @@ from hf_daod.runs.inputs.mirroring import handed_names, mirrors_by_answers, mirr
 from hf_daod.runs.migrations import migrated_record
 from hf_daod.runs.record import RunRecord
 from hf_daod.selection import calibration_set
+from hf_daod.selection.constants import JUDGING_VIEWS
 from tests import miniatures, reference
 from tests.runs import adapt
 
@@ -77,7 +78,7 @@ def test_presets_and_earlier_runs_mirror():
     dru = load_recipe("dru")
     assert [parse(dru, ["--config", preset]).mirror for preset in PRESETS] == [True] * len(PRESETS)
     stored = {"recipe": "dru", "requested": {}, "resolved": {}, "steps": {}, "horizon": {}, "processes": 1}
-    record = RunRecord(**migrated_record(stored | {"classes": ["left"], "format_version": 1}))
+    record = RunRecord(**migrated_record(stored | {"classes": ["left"], "results": {}, "format_version": 1}))
     assert record.mirror is record.requested["mirror"] is record.with_kept_defaults(dru()).mirror is True
 
 
@@ -91,10 +92,11 @@ def test_a_run_on_arrows_mirrors_nothing_and_tells_what_is_wrong_with_its_data(t
         return lambda *given: mirrored.append(getattr(given[position], attribute)) or function(*given)
 
     monkeypatch.setattr(loader, "make_sample", watch(make_sample, 1, "mirror"))
-    for module in ("label_free.calibration_set", "inference.tta"):
+    for module in ("selection.calibration_set", "inference.tta"):
         monkeypatch.setattr(f"hf_daod.{module}.detect_augmented", watch(detect, 2, "mirrored"))
     options = {"source": data, "target": target, "val": data, "stages": "source_only+teaching", "steps": 2}
     options |= {"model": reference.DETECTOR, "image_size": 8, "evaluate_every": 0}
+    options["teacher"] = {"calibrate": True, "tta": True}
     summary = adapt("mrt", run, **options)
     assert len(mirrored) > 10 and not any(mirrored)
     assert json.loads((run / "run.json").read_text())["mirror"] is summary["settings"]["mirror"] is False

@@ -1,20 +1,26 @@
 """Flags, presets and users' mistakes."""
 
+import re
 import subprocess
 import sys
+from dataclasses import dataclass
 from types import SimpleNamespace
 
 import pytest
 
 from hf_daod.commands.main import main
+from hf_daod.methods.adapt import TEACHER
 from hf_daod.methods.mean_teacher import TeacherConfig
 from hf_daod.recipe.catalog import RECIPES, load_recipe
+from hf_daod.recipe.config import Recipe
+from hf_daod.recipe.credits import method_changes
 from hf_daod.recipe.parsing import parse
 from hf_daod.runs.lengths import stage_steps
 from hf_daod.runs.plan import Scale
 from hf_daod.training.optimization import OptimizerConfig
 from tests import miniatures, reference
 
+PUBLISHED = RECIPES.keys() - {"adapt"}
 # The papers' table: images of the source and the target, epochs (and that of the drop), and the rest by name.
 PAPERS = {
     "city2foggy": {
@@ -54,14 +60,14 @@ def epochs_and_drop(schedule):
 
 @pytest.mark.parametrize("preset", PAPERS)
 def test_presets_are_the_papers(preset):
-    paper, recipes = PAPERS[preset], {name: parse(load_recipe(name), ["--config", preset]) for name in RECIPES}
+    paper, recipes = PAPERS[preset], {name: parse(load_recipe(name), ["--config", preset]) for name in PUBLISHED}
     assert {(r.batch_size, r.image_size, r.max_image_size, r.select) for r in recipes.values()} == {
         (8, 800, 1333, "last")
     }
     assert {r.optimizer for r in recipes.values()} == {OptimizerConfig(1e-4, 0.5, 0.1)}
     assert {recipes[name].schedule.learning_rate for name in ("source_only", "dru", "mean_teacher")} == {2e-4}
     assert recipes["dru"].teacher == TeacherConfig(alpha=paper["dru"][1]) and not recipes["mrt"].teacher.needs_survey
-    assert all(used for recipe in recipes.values() for used in recipe.parts().values())
+    assert not any(map(method_changes, recipes.values()))
     assert epochs_and_drop(recipes["source_only"].schedule) == paper["source_only"]
     for name in ("dru", "mean_teacher"):
         assert (recipes[name].schedule.epochs, recipes[name].teacher.alpha) == paper[name]
@@ -129,6 +135,8 @@ MISTAKES = {
     "dru --model {model} --target {coco} --target_options.split test": "--target: .*train.*--target_options.split",
     "dru --model {model} --target {images}/absent": "absent doesn't exist",
     "dru --model {images} --target {images}": "--model .*config.json",
+    "adapt --config paper": "Use dru or mrt",
+    "adapt --target {images}": "adapt needs --model",
     "dru --config city2fogy": "Did you mean city2foggy",
     "dru --config city2foggy": "needs its data",
     "mrt --model {model} --source {coco} --target {images}": "share no class",
@@ -169,3 +177,50 @@ def test_every_command_has_help(command, capsys):
     with pytest.raises(SystemExit) as exit_:
         main([command, "--help"])
     assert exit_.value.code == 0 and f"hf-daod {command}" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_help_opens_with_the_usual_flags(recipe, capsys):
+    with pytest.raises(SystemExit):
+        main([recipe, "--help"])
+    usual = re.findall(r"--(\w+) [A-Z]", capsys.readouterr().out.partition("\noptions:")[0])
+    assert usual[0] == "model" and {"output", "steps"} < set(usual) and len(set(usual)) <= 12
+    assert ("source" in usual) == (recipe not in ("dru", "mean_teacher"))
+
+
+def test_presets_reach_a_users_own_recipe_by_its_groups_and_its_bases():
+    @dataclass(frozen=True, kw_only=True)
+    class Own(Recipe):
+        name = "own"
+        teacher: TeacherConfig = TEACHER
+        mae: str = "not MRT's group"
+
+        def plan(self):
+            return []
+
+    @dataclass(frozen=True, kw_only=True)
+    class Derived(load_recipe("mrt")):
+        name = "derived"
+
+    own, derived = (parse(recipe, ["--config=city2foggy"]) for recipe in (Own, Derived))
+    assert (own.teacher, own.image_size, own.mae) == (TeacherConfig(alpha=0.999), 800, Own.mae)
+    assert vars(derived) == vars(parse(load_recipe("mrt"), ["--config=city2foggy"]))
+
+
+def test_a_benchmark_gives_adapt_its_data_and_leaves_its_method():
+    recipe, plain = parse(load_recipe("adapt"), ["--config=city2foggy"]), load_recipe("adapt")()
+    assert recipe.target_options.fog == 0.02 and not method_changes(recipe)
+    assert (recipe.schedule, recipe.optimizer, recipe.select) == (plain.schedule, plain.optimizer, "auto")
+
+
+@pytest.mark.parametrize(
+    ("flags", "steps"),
+    [
+        ("--model m", {"adapt": 300}),
+        ("--model m --source s", {"adapt": 800}),
+        ("--model m --source s --schedule.epochs 2", {"adapt": 20}),
+        ("--source s", {"source_only": 5000, "adapt": 800}),
+    ],
+)
+def test_the_stages_of_adapt(flags, steps):
+    assert stage_steps(parse(load_recipe("adapt"), flags.split()), sized(800, 80)) == steps

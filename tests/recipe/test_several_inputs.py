@@ -9,7 +9,6 @@ from PIL import Image
 
 import hf_daod
 from hf_daod import UserError
-from hf_daod.data.files.kinds import VIDEOS
 from hf_daod.runs.inputs.datasets import InputOptions, open_data
 from tests import reference
 from tests.runs import CLASSES, adapt
@@ -42,19 +41,6 @@ def test_the_share_comes_from_the_source_without_val(shapes):
     data = open_data(InputOptions(source=str(shapes), val_share=0.25))
     source, val = ({record.name for record in data[role]} for role in ("source", "val"))
     assert val and not source & val and len(source | val) == len(list((shapes / "images").iterdir()))
-
-
-@pytest.mark.slow
-def test_a_run_from_before_video_keeps_leaving_it_out(shapes, tmp_path):
-    target, run = shutil.copytree(shapes / "images", tmp_path / "target"), tmp_path / "run"
-    write_video(target / "clip.mp4", counting(6))
-    adapt("mean_teacher", run, target=target, steps=1, target_options={"frame_rate": 0}, **QUICK)
-    record = json.loads((run / "run.json").read_text())
-    del record["requested"]["val_share"], record["requested"]["target_options"]["frame_rate"]
-    (run / "run.json").write_text(json.dumps(record))
-    for _ in range(2):  # the record is written again in between
-        summary = adapt("mean_teacher", run, target=target, steps=2, **QUICK)
-        assert summary["data"]["target"]["problems"] == {VIDEOS: 1} and not summary["changed_inputs"]
 
 
 def labelled_rows(count):

@@ -70,7 +70,7 @@ def mrt(tmp_path_factory):
     root = tmp_path_factory.mktemp("mrt")
     data = write_shapes(root / "shapes")
     return RunFolder(root / "run"), adapt(
-        "mrt", root / "run", config="paper", source=data, target=data, val=data, evaluate_every=0
+        "mrt", root / "run", config="paper", source=data, target=data, val=data, evaluate_every=0, report=True
     )
 
 
@@ -117,7 +117,7 @@ def test_the_report_of_mrt_with_labels(mrt):
 
 
 def test_the_report_of_dru_without_labels(tmp_path):
-    adapt("dru", tmp_path / "run", target=write_images(tmp_path / "images", 2))
+    adapt("dru", tmp_path / "run", target=write_images(tmp_path / "images", 2), report=True)
     page = Page((tmp_path / "run" / "report.html").read_text())
     assert all(title in page.text for title in ("DRU's decisions", "Pseudo-labels by class", "Loss in dru"))
     assert "AP50" not in page.text and "t-SNE" not in page.text and len(page.photos) == 4

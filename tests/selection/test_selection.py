@@ -26,9 +26,9 @@ from tests.training.shapes import write_labelled, write_unlabelled
 PREPROCESSING = Preprocessing(size_rule(96))
 
 
-def adapt(recipe="mean_teacher", **options):
+def adapt(**options):
     common = {"model": reference.DETECTOR, "steps": 2, "batch_size": 2, "image_size": 96, "log_with": "none"}
-    return hf_daod.adapt(recipe, WITHOUT_NETWORK, **common | options)
+    return hf_daod.adapt(config=WITHOUT_NETWORK, **common | {"report": False} | options)
 
 
 def with_class_bias(change):
@@ -120,7 +120,7 @@ def test_the_exports_threshold_follows_its_scores(survey):
     assert bolder == pytest.approx(torch.sigmoid(torch.logit(torch.tensor(usual)) + 1).item(), abs=0.015)
 
 
-@pytest.mark.parametrize(("value", "step", "name"), [(0.9, 31, "teacher of step 31"), (0.8, 20, "source detector")])
+@pytest.mark.parametrize(("value", "step", "name"), [(0.9, 31, "detector after step 31"), (0.8, 20, "source detector")])
 def test_steps_count_from_the_start_of_the_run(value, step, name):
     selector, teacher = scripted(value, first=30, source_step=20), reference.detector()
     selector.check(teacher, 1, 10)
@@ -159,7 +159,7 @@ def test_a_mostly_empty_target_keeps_the_sources_norms_and_weights(tmp_path, ful
 
 def test_a_ruinous_rate_hands_back_the_source_detector(shapes, tmp_path):
     options = {"target": shapes, "val": shapes, "output": tmp_path, "evaluate_every": 0}
-    summary = adapt(steps=20, schedule={"learning_rate": 0.05}, teacher={"calibrate": False}, **options)
+    summary = adapt(steps=20, schedule={"learning_rate": 0.05}, teacher={"calibrate": False}, report=True, **options)
     assert summary["steps"] == 12 and "stopped early" in summary["selection"]["reason"]
     assert exports_the_source(tmp_path) and summary["scores"]["after"] == summary["scores"]["before"]
     assert summary["selection"]["reason"] in (tmp_path / "report.html").read_text().replace("&#39;", "'")
@@ -187,7 +187,7 @@ def test_another_models_detections_become_pseudo_labels(shapes, tmp_path):
     file = tmp_path / "found/annotations.json"
     save_model(with_class_bias(-12.0).stock, PREPROCESSING, tmp_path / "blind")
     options = {"model": tmp_path / "blind", "target": shapes, "pseudo_labels": file, "batch_size": 12, "steps": 1}
-    summary = adapt("dru", output=tmp_path / "run", select="last", **options)
+    summary = adapt(output=tmp_path / "run", select="last", **options)
     content, logs = json.loads(file.read_text()), json.loads((tmp_path / "run/metrics.jsonl").read_text())
     sure = sum(annotation["score"] > 0.3 for annotation in content["annotations"])
     assert 0 < sure < len(content["annotations"]) and 12 * logs["pseudo_labels/per_image"] == pytest.approx(sure)
@@ -255,7 +255,7 @@ def test_self_training_helps_without_adabn(tmp_path):
     """The detector knows one image size, and meets its shapes half as large again."""
     target, val = (write_labelled(tmp_path / str(first), range(first, first + 120, 3)) for first in (0, 300))
     options = {"image_size": 144, "steps": 40, "batch_size": 4, "select": "last", "evaluate_every": 0}
-    summary = adapt("dru", target=target, val=val, output=tmp_path / "run", teacher={"calibrate": False}, **options)
+    summary = adapt(target=target, val=val, output=tmp_path / "run", teacher={"calibrate": False}, **options)
     assert summary["scores"]["after"]["AP50"] > summary["scores"]["before"]["AP50"] + 20
 
 

@@ -54,6 +54,7 @@ def common(tmp_path_factory):
         "image_size": 64,
         "batch_size": 4,
         "log_with": "none",
+        "report": False,
         "checkpoint_every": 2,
         "workers": 0,
         "seed": 1,
@@ -71,10 +72,9 @@ def dru(common):
 
 
 @pytest.fixture(scope="session")
-def short(dru):
-    """With our defaults, and so with the survey and the label-free choice."""
-    own = {"steps": 4, "batch_size": 2, "teacher.second_opinion": "none"}
-    return {name: value for name, value in dru.items() if name != "config"} | own
+def short(common):
+    """`adapt`, and so with the survey and the label-free choice."""
+    return common | {"recipe": "adapt", "steps": 4, "batch_size": 2, "teacher.second_opinion": "none"}
 
 
 @pytest.fixture(scope="session")

@@ -35,7 +35,7 @@ def test_a_skipped_step_leaves_live_batch_norm_as_it_was(nursery, mrt, tmp_path)
 @pytest.mark.parametrize("processes", PROCESSES)
 def test_a_streak_stops_the_run_with_its_cause(nursery, short, tmp_path, processes):
     error = nursery.run(short | {"output": tmp_path}, processes, poison={"gradients": list(range(3, 50))}).error
-    assert "in a row were not finite, at step 3 of dru: gradient_norm" in error
+    assert "in a row were not finite, at step 3 of adapt: gradient_norm" in error
     assert all(tensor.isfinite().all() for tensor in load_file(checkpoints(tmp_path)[-1]).values())
 
 
@@ -46,7 +46,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(nursery, unbroken, short, 
     error = nursery.run(options, processes, fill_disk={"batch": 3, "room": room}).error
     assert file in error and "Free some space" in error
     assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["step-000000002.safetensors"]
-    assert "Resuming dru at step 2" in nursery.run(options, processes).succeeded().log
+    assert "Resuming adapt at step 2" in nursery.run(options, processes).succeeded().log
     assert_identical(tmp_path, unbroken(short, processes).output)
 
 

@@ -29,14 +29,14 @@ def test_a_finished_run_says_so_and_stays_as_it_is(nursery, unbroken, short):
 
 def test_another_run_is_refused_with_the_settings_that_differ(nursery, finished):
     before = contents(finished["output"])
-    error = nursery.run(finished | {"seed": 77, "dru.window": 4, "steps": 3, "accumulation": 2}).error
-    assert f"--seed was {finished['seed']} and is now 77" in error and "--dru.window was 3 and is now 4" in error
+    error = nursery.run(finished | {"seed": 77, "teacher.alpha": 0.8, "steps": 3, "accumulation": 2}).error
+    assert f"--seed was {finished['seed']} and is now 77" in error and "--teacher.alpha was 0.7 and is now 0.8" in error
     assert "asks for only 3" in error and "accumulation" not in error
     assert contents(finished["output"]) == before
 
 
 def test_a_runs_own_config_stands_in_for_options_that_differ_from_the_defaults(nursery, finished):
-    options = {name: value for name, value in finished.items() if name != "dru.window"}
+    options = {name: value for name, value in finished.items() if name != "seed"}
     config = finished["output"] / "config.yaml"
     assert f"--config {config}" in nursery.run(options).error
     assert "it is finished" in nursery.run(options | {"config": config}).succeeded().log
@@ -70,14 +70,14 @@ def test_a_truncated_checkpoint_gives_way_to_the_one_before(nursery, finished):
     os.truncate(newest, newest.stat().st_size - 1)
     (run / "checkpoints/.step-000000005.safetensors.partial").mkdir()  # as from a save by time that was killed
     log = nursery.run(finished | longer).succeeded().log
-    assert f"{newest} is damaged" in log and "Falling back" in log and "Resuming dru at step 2 of 6" in log
+    assert f"{newest} is damaged" in log and "Falling back" in log and "Resuming adapt at step 2 of 6" in log
     assert_identical(run, intact)
 
 
 def test_more_steps_without_a_checkpoint_leave_a_finished_run_as_it_is(nursery, finished):
     shutil.rmtree(finished["output"] / "checkpoints")
     before = contents(finished["output"])
-    assert "has no checkpoint of dru" in nursery.run(finished | {"steps": 6}).error
+    assert "has no checkpoint of adapt" in nursery.run(finished | {"steps": 6}).error
     assert contents(finished["output"]) == before
 
 

@@ -57,7 +57,7 @@ def test_a_second_opinion_on_a_stream_resumes_exactly_and_on_another_number_of_p
     two, one = tmp_path / "two", tmp_path / "one"
     nursery.run(options | {"output": two}, 2, send_signal={"number": signal.SIGTERM, "batch": 1})
     shutil.copytree(two, one)
-    assert "Fitting" not in nursery.run(options | {"output": two}, 2).succeeded().log
+    assert "Looking at the target" not in nursery.run(options | {"output": two}, 2).succeeded().log
     assert_identical(two, whole)
     nursery.run(options | {"output": one}).succeeded()
     assert_equivalent(one, whole, start)

@@ -20,6 +20,8 @@ SOURCE, TARGET = 0, 1
 class DiscriminatorConfig:
     """The weight of each domain loss. 0 removes that discriminator."""
 
+    switches = ("backbone", "encoder", "decoder")
+
     backbone: float = 0.3
     """On the backbone's last map."""
     encoder: float = 1.0

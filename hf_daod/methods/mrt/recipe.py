@@ -5,13 +5,7 @@ from dataclasses import dataclass, replace
 from itertools import compress
 
 from hf_daod.core.errors import UserError
-from hf_daod.methods.mean_teacher import (
-    DEFAULT_OPTIMIZER,
-    DEFAULT_SCHEDULE,
-    DEFAULT_TEACHER,
-    RetrainingConfig,
-    TeacherConfig,
-)
+from hf_daod.methods.mean_teacher import RetrainingConfig, TeacherConfig
 from hf_daod.methods.mrt.discriminators import DiscriminatorConfig
 from hf_daod.methods.mrt.stages import CrossDomainMae, MaeConfig, Mrt
 from hf_daod.methods.mrt.thresholds import ThresholdConfig
@@ -19,7 +13,7 @@ from hf_daod.methods.source_only import SourceViewConfig
 from hf_daod.models.detector import Detector
 from hf_daod.models.preprocessing import Preprocessing
 from hf_daod.recipe.config import Recipe, Stage
-from hf_daod.training.optimization import OptimizerConfig, Schedule
+from hf_daod.training.optimization import Schedule
 
 logger = logging.getLogger(__name__)
 
@@ -38,26 +32,20 @@ class MrtRecipe(Recipe):
     """Which of source_only, mae and teaching to run, joined by +. By default see --model and --mae.stage."""
     source_schedule: Schedule = Schedule(epochs=50, drop_at=0.8, dropout=0.1)
     mae_schedule: Schedule = Schedule(epochs=40, drop_at=0.75)
-    schedule: Schedule = replace(DEFAULT_SCHEDULE, epochs=80)
-    optimizer: OptimizerConfig = DEFAULT_OPTIMIZER
+    schedule: Schedule = Schedule(epochs=80)
     source_view: SourceViewConfig = SourceViewConfig()
-    teacher: TeacherConfig = DEFAULT_TEACHER
-    retraining: RetrainingConfig = RetrainingConfig()
-    thresholds: ThresholdConfig = ThresholdConfig(dynamic=False)
-    discriminators: DiscriminatorConfig = DiscriminatorConfig(backbone=0, encoder=0, decoder=0)
-    mae: MaeConfig = MaeConfig(enabled=False, stage=False)
+    teacher: TeacherConfig = TeacherConfig(nms=0.7)
+    retraining: RetrainingConfig = RetrainingConfig(enabled=True)
+    thresholds: ThresholdConfig = ThresholdConfig()
+    discriminators: DiscriminatorConfig = DiscriminatorConfig()
+    mae: MaeConfig = MaeConfig()
 
-    source_loss: bool = False
-    """In teaching, train on source images even if a second opinion has learnt them and no other part needs them."""
+    source_loss: bool = True
+    """With false, teaching skips the source images if a second opinion has learnt them and no other part needs them."""
 
-    def parts(self) -> dict[str, bool]:
-        return {
-            "the MAE stage": any(stage.name == "mae" for stage in self.plan()),
-            "the MAE branch in teaching": self.mae.enabled,
-            "the discriminators": any(vars(self.discriminators).values()),
-            "dynamic thresholds": self.thresholds.dynamic,
-            "selective retraining": self.retraining.enabled,
-        }
+    def method_flags(self) -> list[str]:
+        has_all_stages = {"mae", "teaching"} <= {stage.name for stage in self.plan()}
+        return [*super().method_flags(), "source_loss", *["stages"] * (not has_all_stages)]
 
     def suited_to(self, family: type[Detector]) -> "MrtRecipe":
         stages = [stage.name for stage in self.plan()]

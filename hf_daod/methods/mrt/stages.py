@@ -26,6 +26,8 @@ _LAST_STRIDE = 32
 class MaeConfig:
     """The masked autoencoder on target images."""
 
+    switches = ("enabled", "stage", "mask_ratio")
+
     enabled: bool = True
     """Use it in teaching."""
     stage: bool = True

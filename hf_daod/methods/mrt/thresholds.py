@@ -15,6 +15,8 @@ from hf_daod.runs.plan import Scale
 class ThresholdConfig:
     """Dynamic thresholds by class."""
 
+    switches = ("dynamic",)
+
     dynamic: bool = True
     """Move each class's threshold with the student's confidence on source images."""
     gain: float = 0.5

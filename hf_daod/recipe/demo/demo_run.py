@@ -31,7 +31,7 @@ def _write_missing_scenes(folder: Path) -> None:
 
 
 def _configure(recipe: type[Recipe], settings: dict[str, Any], argv: Sequence[str] = ()) -> Recipe:
-    return parse(recipe, [*preset_flags("demo", recipe.name), *option_flags(settings), *argv])
+    return parse(recipe, [*preset_flags("demo", recipe), *option_flags(settings), *argv])
 
 
 def run_demo(given: Recipe, argv: Sequence[str]) -> dict[str, Any]:

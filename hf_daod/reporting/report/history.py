@@ -32,7 +32,8 @@ def _validation(curves: Curves, summary: Mapping[str, Any]) -> Iterator[Chart]:
         marks = {last["name"]: began} if earlier else {}
         yield line_chart("AP50", "On the validation images.", scores, marks=marks, from_zero=False)
     if quality := _renamed(curves, {f"pseudo_label_{name}": name for name in ("precision", "recall", "F1")}):
-        yield line_chart("Pseudo-label quality", "The teacher's confident boxes against the true ones.", quality)
+        note = "Some validation images, labelled as the student's images are, against their true boxes."
+        yield line_chart("Pseudo-label quality", note, quality)
 
 
 def _selection(curves: Curves, summary: Mapping[str, Any]) -> Iterator[Chart]:
@@ -54,7 +55,7 @@ def _teaching(groups: dict[str, Curves], classes: list[str], steps: int) -> Iter
             note = f"Boxes per image, in the steps in which a class was among the {MOST_LOGGED_CLASSES} most frequent."
         yield line_chart("Pseudo-labels by class", note, counts, classes)
     if counts := groups.pop("pseudo_labels", None):
-        counts = _renamed(counts, {"per_image": "teacher", "historical_per_image": "historical student"})
+        counts = _renamed(counts, {"per_image": "taught", "historical_per_image": "historical student"})
         note = "Boxes per image. They should settle near the true number."
         yield line_chart("Pseudo-labels of all classes", note, counts)
     dru = groups.pop("dru", {})
