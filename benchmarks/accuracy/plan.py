@@ -20,8 +20,8 @@ class Row:
 METHODS = {
     "adapt": Row("adapt"),
     "adapt with source": Row("adapt", reads_source=True),
-    "dru": Row("dru"),
-    "mrt": Row("mrt", reads_source=True),
+    "dru": Row("dru", {"select": "last"}),
+    "mrt": Row("mrt", {"select": "last"}, reads_source=True),
     # This one alone trains on the target's labels.
     "labels": Row("source_only", {"schedule": {"drop_at": 0.8, "dropout": 0}, "source_view": {"crops": False}}),
 }

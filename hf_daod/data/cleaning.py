@@ -43,7 +43,6 @@ def clean_annotations(
     size: tuple[int, int] | None,
     problems: Counter[str],
     crowd: ArrayLike | None = None,
-    difficult: ArrayLike | None = None,
     areas: ArrayLike | None = None,
 ) -> Annotations:
     """One image's objects after `clean_boxes`. An area that is absent or NaN becomes the box's."""
@@ -58,7 +57,7 @@ def clean_annotations(
         boxes=corners[keep],
         labels=kept(labels, 0, np.int64),
         crowd=kept(crowd, False, bool),
-        difficult=kept(difficult, False, bool),
+        difficult=kept(None, False, bool),
         areas=fill_areas(kept(areas, np.nan, np.float64), corners[keep]),
     )
 

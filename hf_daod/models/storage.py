@@ -83,18 +83,17 @@ def _detector_settings(location: str | Path, flag: str = "--model") -> dict[str,
     return settings
 
 
-def _trainable_settings(location: str | Path, flag: str = "--model") -> dict[str, Any]:
-    settings = _detector_settings(location, flag)
-    if (kind := settings["model_type"]) not in FAMILIES:
+def _trainable_type(location: str | Path) -> str:
+    if (kind := _detector_settings(location)["model_type"]) not in FAMILIES:
         raise UserError(
-            f"{flag} {location} is a {title_of(kind)} model, which can only predict, be evaluated or be a --labeller. "
+            f"--model {location} is a {title_of(kind)} model, which can only predict, be evaluated or be a --labeller. "
             f"These can be trained and exported: {', '.join(FAMILIES)}."
         )
-    return settings
+    return kind
 
 
 def family_at(location: str | Path) -> type[Detector]:
-    return family_of(_trainable_settings(location)["model_type"])
+    return family_of(_trainable_type(location))
 
 
 def preprocessing_of(processor: Any, location: str) -> Preprocessing:
@@ -152,24 +151,19 @@ def load_weights(kind: Any, location: str, config: Any, flag: str = "--model") -
     return stock
 
 
-def load_model(location: str | Path, flag: str = "--model") -> tuple[Any, Preprocessing]:
+def load_model(location: str | Path) -> tuple[Any, Preprocessing]:
     """The stock model in a folder or on the Hub, in float32, and its processor's settings."""
     location = model_folder(location)
-    settings = _trainable_settings(location, flag)
-    stock = _load_stock(location, settings["model_type"], flag)
-    with explaining_failure(location, flag):
+    stock = _load_stock(location, _trainable_type(location), "--model")
+    with explaining_failure(location):
         return stock, load_preprocessing(location)
 
 
 def load_detector(
-    location: str | Path,
-    dropout: float = 0.0,
-    from_scratch: bool = False,
-    execution: Execution = Execution(),
-    flag: str = "--model",
+    location: str | Path, dropout: float = 0.0, from_scratch: bool = False, execution: Execution = Execution()
 ) -> tuple[Detector, Preprocessing]:
     """On the host, in evaluation mode."""
-    stock, preprocessing = load_model(location, flag)
+    stock, preprocessing = load_model(location)
     detector = as_detector(stock, dropout, from_scratch, execution)
     detector.prepare_for(preprocessing)
     return detector.eval(), preprocessing

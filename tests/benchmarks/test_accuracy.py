@@ -18,7 +18,7 @@ from tests.runs import write_shapes
 
 @pytest.mark.parametrize("row", ROWS.values(), ids=ROWS)
 def test_every_row_is_a_valid_recipe(row):
-    assert parse(load_recipe(row.recipe), option_flags(row.options)).select == "auto"
+    assert parse(load_recipe(row.recipe), option_flags(row.options)).select == row.options.get("select", "auto")
 
 
 def test_a_cell_runs_without_labels_and_is_scored_afterwards(tmp_path):
