@@ -76,6 +76,7 @@ class Method(nn.Module):
     # For a method with a teacher: what it wants found out about the target. Only such a method takes external labels.
     survey_options: SurveyOptions | None = None
     pseudo_labels: BoxSource | None = None  # what it teaches, for --val to score
+    keeps_source = False  # the export must do as well as before on the source, which the method therefore trains on
     avoids_data_writes = False
 
     def __init_subclass__(cls, avoids_data_writes: bool = False) -> None:

@@ -6,10 +6,12 @@ from pathlib import Path
 import numpy as np
 
 import hf_daod
-from benchmarks.accuracy.plan import SAFETY, Case
+from benchmarks.accuracy.plan import PHOTOGRAPHS, SAFETY, Case
 from hf_daod.core.files import atomic
 from hf_daod.core.run_folder import RunFolder
+from hf_daod.models.storage import save_model
 from hf_daod.recipe.demo.scenes import make_scene
+from hf_daod.runs.inputs.detector import DetectorOptions, first_detector
 
 _SHARE_WITH_OBJECTS = {"no shift": 1, "sparse": 0.1, "empty": 0}
 _TARGET_SCENES = 200
@@ -18,10 +20,10 @@ _TARGET_SCENES = 200
 @dataclass(frozen=True)
 class Data:
     model: Path
-    source: Path
+    source: Path | None
     target: Path
     val: Path
-    val_split: str = "val"
+    val_split: str | None = "val"
 
 
 def _write_clear_scenes(folder: Path, share_with_objects: float) -> None:
@@ -33,8 +35,21 @@ def _write_clear_scenes(folder: Path, share_with_objects: float) -> None:
             make_scene(np.random.default_rng([2, index]), False, empty).image.save(draft / f"{index}.png")
 
 
-def prepare(case: Case, output: Path, blood: Path, pairs: Path) -> Data:
+def _narrowed_detr(folder: Path, labelled: Path) -> Path:
+    """As `--classes` and `--image_size 256` leave it."""
+    if not folder.exists():
+        options = DetectorOptions(model="facebook/detr-resnet-50", image_size=256)
+        detector, preprocessing = first_detector(options, hf_daod.inspect(labelled).classes, 0, may_add_classes=False)
+        with atomic(folder) as draft:
+            save_model(detector.stock, preprocessing, draft)
+    return folder
+
+
+def prepare(case: Case, output: Path, blood: Path, pairs: Path, photographs: Path) -> Data:
     """The safety cases use the demo's detector. Without a shift, they are scored on its own validation scenes."""
+    if case.name in PHOTOGRAPHS:
+        train, val = (photographs / case.name / split for split in ("train", "val"))
+        return Data(_narrowed_detr(output / case.name / "detector", val), None, train, val, None)
     if case.name == "blood":
         return Data(blood / "pbc_detector", blood / "pbc", blood / "bccd", blood / "bccd", "val+test")
     if case.section != SAFETY:
@@ -43,7 +58,7 @@ def prepare(case: Case, output: Path, blood: Path, pairs: Path) -> Data:
     if not demo.summary.exists():
         hf_daod.adapt("source_only", output=demo.path)
     clear, foggy = (demo.path / "scenes" / weather for weather in ("clear", "foggy"))
-    if case.name == "fog":
+    if case.name == "foggy scenes":
         return Data(demo.model, clear, foggy, foggy)
     if not (target := output / "scenes" / case.name).exists():
         _write_clear_scenes(target, _SHARE_WITH_OBJECTS[case.name])

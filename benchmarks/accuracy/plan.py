@@ -42,14 +42,18 @@ class Case:
     rows: Sequence[str]
 
 
-TUNED, APART, SAFETY = "Real pairs that the defaults were tuned on", "Real pairs that they were not", "Safety"
+TUNED, APART, SAFETY = "Real data that the defaults were tuned on", "Real data that they were not", "Safety"
+PHOTOGRAPHS = ("fog", "bdd", "thermal")  # for COCO's DETR, without its source
+_WITHOUT_SOURCE = [name for name, row in METHODS.items() if not row.reads_source]
 CASES = [
     *(Case(name, APART, 300, list(METHODS)) for name in ("sky", "nuclei")),
     *(Case(name, TUNED, 300, list(METHODS)) for name in ("blood", "apples")),
+    *(Case(name, APART, 150, _WITHOUT_SOURCE) for name in ("fog", "bdd")),
+    Case("thermal", TUNED, 150, _WITHOUT_SOURCE),
     Case("no shift", SAFETY, 200, ["adapt", "no second opinion", "10x rate", "10x steps"]),
     Case("sparse", SAFETY, 200, ["adapt"]),
     Case("empty", SAFETY, 200, ["adapt"]),
-    Case("fog", SAFETY, 200, ["adapt", "no AdaBN", "10x rate"]),
+    Case("foggy scenes", SAFETY, 200, ["adapt", "no AdaBN", "10x rate"]),
 ]
 
 

@@ -16,12 +16,6 @@ from benchmarks.accuracy.data import Data
 from benchmarks.accuracy.plan import ROWS, Cell
 from hf_daod.core.files import write_text
 from hf_daod.core.run_folder import LAST, RunFolder
-from hf_daod.data.classes import match_classes
-from hf_daod.data.opening import open_dataset
-from hf_daod.data.options import DataOptions
-from hf_daod.evaluation.scoring import precision_recall, score
-from hf_daod.inference.validation import truths_and_detections
-from hf_daod.models.storage import load_for_inference
 
 RESULT = "result.json"
 _BATCH_SIZE = 4
@@ -29,7 +23,7 @@ _BATCH_SIZE = 4
 
 @dataclass(frozen=True)
 class Result:
-    """Each detector has its AP50, its AP, and its F1 at its own threshold."""
+    """Each detector has its AP50, its AP, and its precision and F1 at its own threshold."""
 
     source: dict[str, float]
     export: dict[str, float]
@@ -38,14 +32,8 @@ class Result:
 
 
 def measure(model: Path, data: Data) -> dict[str, float]:
-    detector, preprocessing = load_for_inference(model)
-    dataset = match_classes(open_dataset(data.val, DataOptions(split=data.val_split)), detector.classes, {})
-    truths, found = truths_and_detections(detector, preprocessing, dataset)
-    scores, f1 = (
-        score(truths, found, detector.classes),
-        precision_recall(truths, found, detector.classes, detector.threshold)[2],
-    )
-    return {"AP50": scores.AP50, "AP": scores.AP, "F1": f1}
+    scores = hf_daod.evaluate(data.val, model, split=data.val_split)
+    return {name: getattr(scores, name) for name in ("AP50", "AP", "precision", "F1")}
 
 
 def run_cell(cell: Cell, data: Data, output: Path) -> None:

@@ -9,7 +9,7 @@ from statistics import mean
 from benchmarks.accuracy.plan import Cell
 from benchmarks.accuracy.runs import RESULT, Result
 
-_METRICS = ("AP50", "AP", "F1")
+_METRICS = ("AP50", "AP", "precision", "F1")
 _HEADER = ("case", "run", *_METRICS, "gain in AP50", "last teacher's AP50", "CPU seconds")
 
 

@@ -31,6 +31,11 @@ _MOST_UNREADABLE_IN_A_ROW = 50
 _CANVAS_STEP = 32  # pixels
 
 
+def stream_seed(seed: tuple[int, ...], stream: str, *parts: int) -> int:
+    """Of a stream's order, or with `parts` of one of its samples."""
+    return int(np.random.SeedSequence([*seed, zlib.crc32(stream.encode()), *parts]).generate_state(1)[0])
+
+
 @dataclass(frozen=True)
 class Draw:
     """One step's images, for this process."""
@@ -51,9 +56,6 @@ class Loader:
     accumulation: int = 1
     workers: int = 0
     separate_shards: bool = False
-
-    def _seed(self, stream: str, *parts: int) -> int:
-        return int(np.random.SeedSequence([*self.seed, zlib.crc32(stream.encode()), *parts]).generate_state(1)[0])
 
     def _pinned(self, sample: Sample) -> Sample:
         """Only page-locked pixels travel to a GPU while it works."""
@@ -78,14 +80,16 @@ class Loader:
         share = self.batch_size // processes
         shard = (rank, processes) if self.separate_shards else (0, 1)
         drawn, cursor = start or (0, None)
-        records = self.datasets[stream].endless(self._seed(stream), cursor, shard)
+        records = self.datasets[stream].endless(stream_seed(self.seed, stream), cursor, shard)
         for number in itertools.count(drawn):
             taken = list(itertools.islice(records, self.batch_size // shard[1]))
             batch, jobs = [record for record, _ in taken], []
             for slot in range(rank * share, (rank + 1) * share):
                 # The batch's next image stands in for an unreadable one, on whichever process the slot falls.
                 candidates = batch[slot % len(batch) :] + batch[: slot % len(batch)]
-                jobs.append(partial(self._first_readable, stream, candidates, self._seed(stream, number, slot)))
+                jobs.append(
+                    partial(self._first_readable, stream, candidates, stream_seed(self.seed, stream, number, slot))
+                )
             yield [number + 1, taken[-1][1]], jobs
 
     def _samples(self, stream: str, start: Any) -> Generator[tuple[Any, list[Sample], dict[str, str]], None, None]:

@@ -3,19 +3,22 @@
 import json
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, Literal
 
 import rich
 
 from hf_daod.commands.flags import PathOrObject, call_with_flags, data_options
 from hf_daod.core.errors import UserError
+from hf_daod.core.records import CONFIDENT
 from hf_daod.data.classes import mapped_names, match_classes
 from hf_daod.data.holdout import HeldOut, check_share
 from hf_daod.data.images.in_memory import are_given_images
 from hf_daod.data.opening import check_images, open_dataset, path_of
 from hf_daod.evaluation.detection_files import read_detections
-from hf_daod.evaluation.scoring import Scores, score
+from hf_daod.evaluation.scoring import Scores, precision_recall, score
 from hf_daod.evaluation.tables import as_json, score_table
+from hf_daod.inference.objects import check_threshold
 
 
 def evaluate(
@@ -28,6 +31,7 @@ def evaluate(
     device: str = "auto",
     val_share: float | None = None,
     val_seed: int = 0,
+    threshold: float | None = None,
     **options: Any,
 ) -> Scores:
     """Score a model, or a file of detections, on labelled images.
@@ -44,6 +48,8 @@ def evaluate(
         device: Such as cpu, cuda or cuda:1. By default a GPU if there is one, and on a Mac the CPU.
         val_share: Score only the share of the data that a run with this --val_share has held out.
         val_seed: That run's --val_seed.
+        threshold: The score from which a box counts for precision, recall and F1. By default the model's own, and 0.3
+            for a file of detections.
     """
     if (model is None) == (detections is None):
         raise UserError("Give either --model or --detections.")
@@ -53,6 +59,7 @@ def evaluate(
             "datasets.Dataset with the columns image and objects (bbox, category), or use hf_daod.predict."
         )
     check_share(val_share)
+    check_threshold(threshold)
     dataset = open_dataset(data, data_options(options), purpose="val" if val_share is None else "train")
     if not dataset.classes:
         given = path_of(data) or dataset.name
@@ -75,13 +82,20 @@ def evaluate(
         check_images(dataset)
         needs_prompts = not isinstance(model, Predictor) and is_zero_shot(model)
         prompts = mapped_names(dataset, class_map or {}) if needs_prompts else None
-        predictor = Predictor(model, classes=prompts, attention=attention, device=device)
+        predictor = Predictor(model, threshold=threshold, classes=prompts, attention=attention, device=device)
         dataset = match_classes(dataset, predictor.classes, class_map or {})
         warn_of_shrinking(dataset, predictor.preprocessing)
         with predictor.workspace.lent():
             truths, found = truths_and_detections(predictor.detector, predictor.preprocessing, dataset)
         score_classes = score_classes or [predictor.classes[label] for label in predictor.labels]
-    return score(truths, found, dataset.classes, score_classes)
+        threshold = predictor.threshold
+    scores, threshold = (
+        score(truths, found, dataset.classes, score_classes),
+        CONFIDENT if threshold is None else threshold,
+    )
+    # As for AP, a class that the data has no object of is left out.
+    precision, recall, f1 = precision_recall(truths, found, dataset.classes, threshold, list(scores.per_class_AP50))
+    return replace(scores, threshold=threshold, precision=precision, recall=recall, F1=f1)
 
 
 def main(argv: Sequence[str]) -> None:

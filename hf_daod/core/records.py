@@ -8,6 +8,7 @@ from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import xxhash
 from numpy.typing import ArrayLike
 
 if TYPE_CHECKING:
@@ -95,6 +96,11 @@ class Record:
     external: Detections | None = None  # another model's detections on a target image, with boxes relative to it
     size: tuple[int, int] | None = None  # width and height, where opening the labels has told them
 
+    @property
+    def key(self) -> str:
+        """A table's rows may share a name, as the frames of two cameras do. A file's path is its own."""
+        return f"{self.name} {xxhash.xxh3_64_hexdigest(self.image)}" if isinstance(self.image, bytes) else self.name
+
 
 class Dataset(ABC):
     """One split of a dataset, on disk or streamed."""
@@ -109,6 +115,11 @@ class Dataset(ABC):
     problems: Mapping[str, int] = MappingProxyType({})  # how often each flaw was met; a stream counts as it is read
     # The first files that a problem concerns, by their path inside the data. They may be private, unlike the counts.
     problem_files: Mapping[str, Sequence[str]] = MappingProxyType({})
+    is_shuffled_whole = False  # by `endless`. A stream shuffles only a few blocks at a time.
+
+    def targets(self) -> "Sequence[Dataset]":
+        """Where several --targets were joined: each by itself, with its records as they are here."""
+        return ()
 
     def image_folders(self) -> list[Path]:
         """The local folders in which its images lie."""

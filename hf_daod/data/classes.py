@@ -1,5 +1,6 @@
 """Match a dataset's classes with a detector's, by name."""
 
+import copy
 import logging
 import unicodedata
 from abc import abstractmethod
@@ -106,6 +107,7 @@ class MappedDataset(Dataset):
     def __init__(self, original: Dataset) -> None:
         self.original, self.name, self.format, self.size = original, original.name, original.format, original.size
         self.splits, self.problems, self.problem_files = original.splits, original.problems, original.problem_files
+        self.is_shuffled_whole = original.is_shuffled_whole
 
     @abstractmethod
     def mapped(self, record: Record) -> Record: ...
@@ -118,6 +120,12 @@ class MappedDataset(Dataset):
     ) -> Iterator[tuple[Record, Cursor]]:
         for record, after in self.original.endless(seed, cursor, shard):
             yield self.mapped(record), after
+
+    def targets(self) -> Sequence[Dataset]:
+        views = [copy.copy(self) for _ in self.original.targets()]
+        for view, target in zip(views, self.original.targets(), strict=True):
+            MappedDataset.__init__(view, target)
+        return views
 
     def missing_images(self) -> list[Path]:
         return self.original.missing_images()

@@ -32,6 +32,7 @@ class IndexedDataset(Dataset):
     """A subclass sets `size` and gives `__getitem__`; order, shuffling, sharding and resuming follow."""
 
     size: int
+    is_shuffled_whole = True
 
     @abstractmethod
     def __getitem__(self, index: int) -> Record: ...

@@ -42,6 +42,10 @@ class Joined(Dataset):
     def missing_images(self) -> list[Path]:
         return [path for part in self.parts for path in part.missing_images()]
 
+    def targets(self) -> Sequence[Dataset]:
+        named = [(part, prefix) for part, prefix in zip(self.parts, self._prefixes, strict=True) if prefix]
+        return [_joined(prefix[:-1], [part], [prefix]) for part, prefix in named]
+
     def _named(self, part: int, record: Record) -> Record:
         return replace(record, name=self._prefixes[part] + record.name)
 
@@ -98,6 +102,11 @@ class Interleaved(Joined):
             yield self._named(part, record), [list(taken), list(cursors)]
 
 
+def _joined(name: str, parts: Sequence[Dataset], prefixes: Sequence[str]) -> Dataset:
+    indexed = [part for part in parts if isinstance(part, IndexedDataset)]
+    return Concatenated(name, indexed, prefixes) if len(indexed) == len(parts) else Interleaved(name, parts, prefixes)
+
+
 def join(parts: Sequence[Dataset]) -> Dataset:
     """An image's name begins with its dataset's, which is numbered from its second use: `images/`, `images-2/`."""
     if len(parts) == 1:
@@ -106,9 +115,7 @@ def join(parts: Sequence[Dataset]) -> Dataset:
     for part in parts:
         candidates = chain([f"{part.name}/"], (f"{part.name}-{number}/" for number in count(2)))
         prefixes.append(next(prefix for prefix in candidates if prefix not in prefixes))
-    name = " + ".join(prefix[:-1] for prefix in prefixes)
-    indexed = [part for part in parts if isinstance(part, IndexedDataset)]
-    return Concatenated(name, indexed, prefixes) if len(indexed) == len(parts) else Interleaved(name, parts, prefixes)
+    return _joined(" + ".join(prefix[:-1] for prefix in prefixes), parts, prefixes)
 
 
 def parts_of(dataset: Dataset) -> list[Dataset]:

@@ -26,6 +26,11 @@ class Scores:
     AP50: float
     per_class_AP50: dict[str, float]
     coco: tuple[float, ...]  # AP, AP50, AP75, APs, APm, APl, AR1, AR10, AR100, ARs, ARm, ARl; or UNDEFINED
+    # Of the scored classes' boxes above a threshold, where one is known.
+    threshold: float | None = None
+    precision: float | None = None
+    recall: float | None = None
+    F1: float | None = None
 
 
 class _Outcomes(NamedTuple):
@@ -88,15 +93,20 @@ def score(
 
 
 def precision_recall(
-    truths: Sequence[Annotations], detections: Sequence[Detections], classes: Sequence[str], threshold: float
+    truths: Sequence[Annotations],
+    detections: Sequence[Detections],
+    classes: Sequence[str],
+    threshold: float,
+    scored: Sequence[str] | None = None,
 ) -> tuple[float, float, float]:
     """Precision, recall and F1, from 0 to 100, of the detections that score at least `threshold`. IoU is 0.5."""
     if not truths:
         return 0.0, 0.0, 0.0
     outcomes = _judge(truths, detections, IOU_THRESHOLDS[:1], AREA_RANGES[:1], limit=None)
-    kept = (outcomes.scores >= threshold) & (outcomes.labels < len(classes))
+    wanted = scored_labels(classes, scored)
+    kept = (outcomes.scores >= threshold) & np.isin(outcomes.labels, wanted)
     hits, false_alarms = int(outcomes.hits[kept].sum()), int(outcomes.false_alarms[kept].sum())
-    objects = int(outcomes.truth_counts.sum())
+    objects = int(outcomes.truth_counts[np.isin(outcomes.truth_labels, wanted)].sum())
     return (
         100 * hits / max(hits + false_alarms, 1),
         100 * hits / max(objects, 1),

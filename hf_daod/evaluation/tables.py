@@ -10,7 +10,7 @@ from hf_daod.evaluation.scoring import Scores
 
 
 def as_json(scores: Scores) -> dict[str, Any]:
-    return {"AP": scores.AP, "AP50": scores.AP50, "per_class_AP50": scores.per_class_AP50}
+    return {name: value for name, value in vars(scores).items() if name != "coco" and value is not None}
 
 
 def score_table(columns: Mapping[str, Mapping[str, Any]]) -> Table:
@@ -24,4 +24,8 @@ def score_table(columns: Mapping[str, Mapping[str, Any]]) -> Table:
     for mean in ("AP50", "AP"):
         style = "bold" if mean == "AP50" else ""
         table.add_row(mean, *(f"{scores[mean]:.1f}" for scores in columns.values()), style=style)
+    if all("F1" in scores for scores in columns.values()):
+        table.add_section()
+        for name, digits in {"threshold": 2, "precision": 1, "recall": 1, "F1": 1}.items():
+            table.add_row(name, *(f"{scores[name]:.{digits}f}" for scores in columns.values()))
     return table

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
+from torchvision import ops
 
 from hf_daod.batches.collation import normalise, to_unit
 from hf_daod.batches.prefetch import prefetched
@@ -80,11 +81,19 @@ def best_classes(predictions: Predictions) -> list[Detections]:
     return [Detections.from_rows(rows) for rows in table.cpu().numpy()]
 
 
-def _by_size(work: Callable[[list[int]], Iterable[T]], pixels: Sequence[Tensor], device: torch.device) -> list[T]:
+def unsuppressed(found: Detections, iou: float, by_class: bool = True) -> np.ndarray:
+    """The places of the boxes that non-maximum suppression leaves, the best first."""
+    boxes, labels, scores = map(torch.from_numpy, (found.boxes, found.labels * by_class, found.scores))
+    return ops.batched_nms(boxes, scores, labels, iou).numpy()
+
+
+def _by_size(
+    work: Callable[[list[int]], Iterable[T]], pixels: Sequence[Tensor], device: torch.device, zoom: float = 1
+) -> list[T]:
     """`work`'s result for each image, in their order. It gets the places of a batch of images of one size."""
     results: dict[int, T] = {}
     for size, indices in grouped((image.shape[1:], index) for index, image in enumerate(pixels)).items():
-        count = max(1, _BATCH_PIXELS.get(device.type, _ACCELERATOR_BATCH_PIXELS) // size.numel())
+        count = max(1, _BATCH_PIXELS.get(device.type, _ACCELERATOR_BATCH_PIXELS) // round(size.numel() * zoom**2))
         for batch in batched(indices, count):
             results |= zip(batch, work(batch), strict=True)
     return [results[index] for index in range(len(pixels))]
@@ -92,13 +101,21 @@ def _by_size(work: Callable[[list[int]], Iterable[T]], pixels: Sequence[Tensor],
 
 @torch.no_grad()
 def in_batches(
-    work: Callable[[Images], Iterable[T]], pixels: Sequence[Tensor], preprocessing: Preprocessing, device: torch.device
+    work: Callable[[Images], Iterable[T]],
+    pixels: Sequence[Tensor],
+    preprocessing: Preprocessing,
+    device: torch.device,
+    zoom: float = 1,
 ) -> list[T]:
-    """`work`'s result for each resized uint8 image, in their order. A batch has no padding, which would change it."""
+    """`work`'s result for each resized uint8 image, in their order. A batch has no padding, which would change it.
+
+    `zoom` is the most by which `work` enlarges the images, so that a batch still fits.
+    """
     return _by_size(
         lambda batch: work(normalise([to_unit(pixels[index], device) for index in batch], preprocessing)),
         pixels,
         device,
+        zoom,
     )
 
 
@@ -108,6 +125,8 @@ def _own_pass(
     found = in_batches(
         lambda batch: best_pairs(detector.predict(batch), all_above), pixels, preprocessing, detector.device
     )
+    if detector.nms is not None:
+        found = [each.only(unsuppressed(each, detector.nms)) for each in found]
     return [
         replace(each, boxes=each.boxes * np.array(size[::-1] * 2, np.float32))
         for each, size in zip(found, sizes, strict=True)

@@ -1,16 +1,16 @@
 """Test-time augmentation, and the merging of several opinions on one image. Boxes are relative."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torchvision import ops
 
-from hf_daod.core.records import Detections
+from hf_daod.core.records import CONFIDENT, Detections
 from hf_daod.core.structures import Images
-from hf_daod.inference.predictor import best_classes
+from hf_daod.inference.predictor import best_classes, unsuppressed
 from hf_daod.models.detector import Detector
 
 SAME_OBJECT = 0.5  # IoU
@@ -34,9 +34,7 @@ def overlaps(first: Detections, second: Detections) -> np.ndarray:
 
 
 def suppressed(found: Detections, iou: float, by_class: bool = True) -> Detections:
-    """Non-maximum suppression. The best come first."""
-    boxes, labels, scores = map(torch.from_numpy, (found.boxes, found.labels * by_class, found.scores))
-    return found.only(ops.batched_nms(boxes, scores, labels, iou).numpy())
+    return found.only(unsuppressed(found, iou, by_class))
 
 
 def detect_augmented(detector: Detector, images: Images, augmentation: Augmentation) -> list[Detections]:
@@ -49,9 +47,20 @@ def detect_augmented(detector: Detector, images: Images, augmentation: Augmentat
     return [each.mirrored() for each in found] if augmentation.mirrored else found
 
 
-def detect_merged(detector: Detector, images: Images, augmentations: Sequence[Augmentation]) -> list[Detections]:
+def on_common_scale(found: Detections, threshold: float) -> Detections:
+    """Multiplies the odds so that a detector's own threshold becomes `CONFIDENT`. Kinds of scores differ widely."""
+    if threshold == CONFIDENT:
+        return found
+    odds, scores = CONFIDENT / (1 - CONFIDENT) * (1 - threshold) / threshold, found.scores
+    return replace(found, scores=(scores * odds / (scores * odds + 1 - scores)).astype(scores.dtype))
+
+
+def detect_merged(
+    detector: Detector, images: Images, augmentations: Sequence[Augmentation], threshold: float = CONFIDENT
+) -> list[Detections]:
+    """The scores are on the common scale, of a detector whose own has this `threshold`."""
     by_augmentation = [detect_augmented(detector, images, each) for each in augmentations]
-    return [merge(opinions) for opinions in zip(*by_augmentation, strict=True)]
+    return [merge([on_common_scale(own, threshold) for own in image]) for image in zip(*by_augmentation, strict=True)]
 
 
 def merge(opinions: Sequence[Detections], weights: np.ndarray | None = None) -> Detections:

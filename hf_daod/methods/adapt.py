@@ -1,7 +1,7 @@
 """adapt, our own method: self-training on boxes that independent voters agree on.
 
 The source detector under test-time augmentation and a head on DINOv2's tokens vote beside a mean teacher. The student
-learns their boxes on mosaics. Labelled source images, if there are any, teach that head, or else the student.
+learns their boxes on mosaics. Labelled source images, if there are any, teach that head and the student.
 """
 
 from dataclasses import dataclass
@@ -29,13 +29,13 @@ _EPOCHS, _EPOCHS_WITH_SOURCE = 30, 80
 class Adapt(MeanTeacher, avoids_data_writes=True):
     def __init__(self, student: Detector, teacher: TeacherConfig, has_source: bool, learns_source: bool) -> None:
         super().__init__(student, teacher)
-        self.learns_source = learns_source
+        self.keeps_source = has_source and learns_source
         if has_source:
             self.views = {"source": View(strong=True, mosaic=bool(teacher.mosaic_steps)), **self.views}
 
     def begin(self, survey: Survey) -> None:
         super().begin(survey)
-        if survey.has_source_head and not self.learns_source:
+        if survey.has_source_head and not self.keeps_source:
             del self.views["source"]
 
     def lessons(self, batch: Batch, step: Step) -> list[Any]:
@@ -71,8 +71,8 @@ class AdaptRecipe(Recipe):
     schedule: AdaptSchedule = AdaptSchedule(rate_factor=2)
     optimizer: OptimizerConfig = OptimizerConfig(slow_factor=0.25)
     teacher: TeacherConfig = TEACHER
-    source_loss: bool = False
-    """Train on --source even if the second opinion has learnt its labels."""
+    source_loss: bool = True
+    """Keep the source domain: train on --source too, and check the export there. With false, it may be lost."""
     # With --source and no --model, a new detector learns the source first.
     source_schedule: Schedule = Schedule(epochs=50, drop_at=0.8, dropout=0.1)
     source_view: SourceViewConfig = SourceViewConfig()

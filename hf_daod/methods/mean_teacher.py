@@ -103,6 +103,9 @@ class MeanTeacher(Method, avoids_data_writes=True):
         for detector in self.children():
             if isinstance(detector, Detector):
                 detector.load_state_dict(survey.statistics, strict=False)
+        if not survey.bears_mosaics:
+            self.teaching = replace(self.teaching, mosaic_steps=0)
+            self.views = {stream: replace(view, mosaic=False) for stream, view in self.views.items()}
         if self.teaching.threshold is None:
             self.pseudo_labels.thresholds = survey.thresholds
         if self.teaching.tta or survey.ensemble.heads:

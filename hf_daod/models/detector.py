@@ -138,6 +138,16 @@ class Detector(nn.Module, ABC):
         self.stock.config.detection_threshold = value
 
     @property
+    def nms(self) -> float | None:
+        """The IoU above which the fainter of two boxes of a class goes. A run records one if its export needs it."""
+        return getattr(self.stock.config, "detection_nms", None)
+
+    @nms.setter
+    def nms(self, value: float | None) -> None:
+        if value != self.nms:
+            self.stock.config.detection_nms = value
+
+    @property
     def device(self) -> torch.device:
         return next(self.stock.parameters()).device
 

@@ -1,11 +1,5 @@
 """The tuned constants of pseudo-labels, each with its reason. docs/accuracy.md says what data they were tuned on."""
 
-from hf_daod.inference.tta import Augmentation
-
-# Test-time augmentation. Each view shifts objects against the backbone's stride, so its errors are partly its own.
-# Crops are not among them: they shrink the boxes of a detector that was not trained on crops.
-TEACHING_VIEWS = (Augmentation(), Augmentation(1, True), Augmentation(0.85), Augmentation(1.15, True))
-
 # The second opinion's tokens. The last layers place boxes less well. The judge reads another layer than the teacher.
 TEACHING_DEPTH, JUDGING_DEPTH = 0.75, 0.5  # shares of the backbone's layers
 PIXELS_PER_PATCH = 9  # of the detector's input, near its own finest stride. At 13 the smallest class was missed.
@@ -26,6 +20,10 @@ DOUBTFUL_SHARE = 0.3  # of a threshold. Above it a box is neither an object nor 
 
 # The ensemble's vote on a pseudo-label, against the teacher's 1. At equal votes the teacher confirms its own errors.
 ENSEMBLE_VOTES = 2
+TEACHER_LIMIT = 2  # times a threshold, on the teacher's score. The ensemble must then give a box half the threshold.
 LABELLER_VOTES = 3  # against the source detector's 1: the user says that it is stronger, but it has its own errors
 MOST_LABELLED_AHEAD = 2048  # a target this small is labelled in batches, which is faster than as training meets it
 MOST_CACHED_IMAGES = 200_000  # whose ensemble labels a process keeps, at about 2 kB each
+
+# Looks. Between logarithms of appearance, clusters of one weather are about 0.3 apart, and fog and clear weather 1.
+LOOKS_APART, MOST_LOOKS, LEAST_IMAGES_OF_A_LOOK = 0.8, 6, 8

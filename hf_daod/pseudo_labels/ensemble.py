@@ -1,9 +1,9 @@
 """The fixed voters on pseudo-labels: the augmented source detector, any labeller, and the second opinion."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 import torch
@@ -12,15 +12,16 @@ from torch import Tensor
 
 from hf_daod.batches.views import Sample
 from hf_daod.core.errors import UserError
-from hf_daod.core.grouping import batched
-from hf_daod.core.records import Detections
-from hf_daod.core.structures import Size, TargetBatch
+from hf_daod.core.grouping import batched, grouped
+from hf_daod.core.records import CONFIDENT, Detections
+from hf_daod.core.structures import Images, Size, TargetBatch
 from hf_daod.inference.predictor import in_batches
-from hf_daod.inference.tta import Augmentation, detect_merged, merge
+from hf_daod.inference.tta import Augmentation, detect_augmented, detect_merged, merge
 from hf_daod.models.detector import Detector
 from hf_daod.models.foundation import FoundationModel, Unavailable
 from hf_daod.models.preprocessing import Preprocessing
-from hf_daod.pseudo_labels.constants import LABELLER_VOTES, MOST_CACHED_IMAGES
+from hf_daod.pseudo_labels.constants import LABELLER_VOTES, MOST_CACHED_IMAGES, TEACHER_LIMIT
+from hf_daod.pseudo_labels.looks import Looks
 from hf_daod.pseudo_labels.second_opinion import TEACHING, Fitting, load_backbone, source_examples, with_heads
 from hf_daod.pseudo_labels.token_head import TokenHead
 
@@ -44,6 +45,10 @@ class Ensemble:
     grid: Size = (0, 0)
     known: dict[str, Detections] = field(default_factory=dict)  # by `image_key`
     labeller_knows: Sequence[bool] = ()  # by class; empty if no labeller votes
+    looks: Looks = Looks()
+    by_look: Sequence[Detector] = ()  # in place of `detector`, where the looks need different norms
+    threshold: float = CONFIDENT  # of the detector's kind of scores, which are brought to the common scale
+    teacher_limit: float | None = TEACHER_LIMIT  # times a class's threshold, on the score of a teacher that votes too
 
     @cached_property
     def _backbone(self) -> FoundationModel:
@@ -54,9 +59,24 @@ class Ensemble:
         except Unavailable as error:
             raise UserError(f"This run began with a second opinion, and needs it to go on. {error}") from error
 
-    def detect_augmented(self, pixels: Sequence[Tensor]) -> list[Detections]:
-        detector = self.detector
-        return in_batches(lambda x: detect_merged(detector, x, self.views), pixels, self.preprocessing, detector.device)
+    def with_suited_norms(
+        self, detect: Callable[[Detector, Images], list[Detections]], pixels: Sequence[Tensor], zoom: float = 1
+    ) -> list[Detections]:
+        """`detect`'s boxes on each image, by the source detector with the statistics of the image's look."""
+        found: dict[int, Detections] = {}
+        looks = map(self.looks.of, pixels) if self.by_look else itertools.repeat(0)
+        for look, places in grouped(zip(looks, range(len(pixels)), strict=False)).items():
+            detector, own = self.by_look[look] if self.by_look else self.detector, [pixels[i] for i in places]
+            found |= zip(
+                places,
+                in_batches(partial(detect, detector), own, self.preprocessing, detector.device, zoom),
+                strict=True,
+            )
+        return [found[place] for place in range(len(pixels))]
+
+    def detect_in_view(self, pixels: Sequence[Tensor], view: Augmentation) -> list[Detections]:
+        """The source detector's own boxes and scores."""
+        return self.with_suited_norms(partial(detect_augmented, augmentation=view), pixels, view.scale)
 
     def with_labeller(self, found: list[Detections], labelled: Sequence[Detections]) -> list[Detections]:
         if not self.labeller_knows:
@@ -65,7 +85,9 @@ class Ensemble:
         return [merge(pair, votes) for pair in zip(found, labelled, strict=True)]
 
     def compute(self, pixels: Sequence[Tensor], labelled: Sequence[Detections] = ()) -> list[Detections]:
-        found = self.with_labeller(self.detect_augmented(pixels), labelled)
+        detect = partial(detect_merged, augmentations=self.views, threshold=self.threshold)
+        found = self.with_suited_norms(detect, pixels, max(view.scale for view in self.views))
+        found = self.with_labeller(found, labelled)
         if not self.heads:
             return found
         tokens = (self._backbone.tokens(image, self.grid)[TEACHING] for image in pixels)

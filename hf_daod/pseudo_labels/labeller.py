@@ -11,29 +11,23 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import xxhash
 
 from hf_daod import distributed
 from hf_daod.core.errors import UserError
 from hf_daod.core.files import explaining_writes, write_text
 from hf_daod.core.grouping import batched
-from hf_daod.core.records import CONFIDENT, PLACEHOLDER, Dataset, Detections, Record
+from hf_daod.core.records import PLACEHOLDER, Dataset, Detections, Record
 from hf_daod.data.classes import NO_CLASS, ClassMap, MappedDataset, label_table
 from hf_daod.data.cleaning import box_areas
 from hf_daod.data.images.decoding import UnreadableImage
 from hf_daod.inference.predictor import Result, detect
-from hf_daod.inference.tta import FAINT
+from hf_daod.inference.tta import FAINT, on_common_scale
 from hf_daod.models.preprocessing import Preprocessing
 
 logger = logging.getLogger(__name__)
 
 _IMAGES_AT_A_TIME = 64  # for each process, between writes
 _REPORTS = 10  # of progress
-
-
-def _image_name(record: Record) -> str:
-    """A table's rows may share a name, as the frames of two cameras do. A file's path is its own."""
-    return f"{record.name} {xxhash.xxh3_64_hexdigest(record.image)}" if isinstance(record.image, bytes) else record.name
 
 
 class LabelledTarget(MappedDataset):
@@ -43,13 +37,7 @@ class LabelledTarget(MappedDataset):
         self.classes, self.category_ids, self.known, self._found = (), (), known, found
 
     def mapped(self, record: Record) -> Record:
-        return replace(record, external=self._found.get(_image_name(record)))
-
-
-def on_common_scale(scores: np.ndarray, threshold: float) -> np.ndarray:
-    """Multiplies the odds so that the labeller's own threshold becomes `CONFIDENT`. Kinds of scores differ widely."""
-    odds = CONFIDENT / (1 - CONFIDENT) * (1 - threshold) / threshold
-    return scores * odds / (scores * odds + 1 - scores)
+        return replace(record, external=self._found.get(record.key))
 
 
 def _readable_results(labeller: Any, preprocessing: Preprocessing, records: Sequence[Record]) -> list[Result]:
@@ -64,7 +52,7 @@ def _readable_results(labeller: Any, preprocessing: Preprocessing, records: Sequ
 def _rows(result: Result, table: np.ndarray, threshold: float) -> list[list[float]]:
     own = result.detections
     found = Detections((own.boxes / (result.size[::-1] * 2)).clip(0, 1), table[own.labels], own.scores)
-    found = Detections(found.boxes, found.labels, on_common_scale(found.scores, np.clip(threshold, 0.01, 0.99)))
+    found = on_common_scale(found, np.clip(threshold, 0.01, 0.99))
     kept = found.only((found.labels != NO_CLASS) & (box_areas(found.boxes) > 0)).above(FAINT)
     return kept.rows().astype(np.float64).round(5).tolist()
 
@@ -94,9 +82,7 @@ def _label(
                 raise UserError(f"--labeller needs a name of its own for each image of --target, but {name} repeats.")
             files.add(name)
         results = _readable_results(labeller, preprocessing, records[rank::processes])
-        shares = distributed.gather(
-            [[_image_name(each.record), _rows(each, table, labeller.threshold)] for each in results]
-        )
+        shares = distributed.gather([[each.record.key, _rows(each, table, labeller.threshold)] for each in results])
         done += len(records)
         distributed.on_main(partial(_append, path, {"done": done, "images": list(itertools.chain(*shares))}))
         if done - reported >= (target.size or done) / _REPORTS:

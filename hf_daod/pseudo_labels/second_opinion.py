@@ -112,8 +112,8 @@ class Fitting:
         """On the target's images, by the detector and the teaching heads."""
         return self._merged(self.teaching_heads)
 
-    def reference(self, found: Sequence[Detections]) -> list[Detections]:
-        """The judge's boxes on the first images, given its own detections there.
+    def reference(self, places: Sequence[int], found: Sequence[Detections]) -> list[Detections]:
+        """The judge's boxes on the images at these places, given its own detections there.
 
         Its heads teach nobody, read another layer, and never saw the image that they label. They learn the `labels`
         of the other images: on the detector's own boxes they would count its corrected errors as new ones.
@@ -122,5 +122,6 @@ class Fitting:
             return list(found)
         others = [self._fit(self.target_tokens[half::2], JUDGING, self.labels[half::2]) for half in (1, 0)]
         return [
-            with_heads(own, [others[index % 2]], self.target_tokens[index][JUDGING]) for index, own in enumerate(found)
+            with_heads(own, [others[index % 2]], self.target_tokens[index][JUDGING])
+            for index, own in zip(places, found, strict=True)
         ]

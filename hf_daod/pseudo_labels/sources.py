@@ -9,7 +9,7 @@ import numpy as np
 from hf_daod.core.records import Detections
 from hf_daod.core.structures import TargetBatch
 from hf_daod.inference.predictor import best_classes
-from hf_daod.inference.tta import SAME_OBJECT, merge, overlaps, suppressed
+from hf_daod.inference.tta import SAME_OBJECT, merge, on_common_scale, overlaps, suppressed
 from hf_daod.models.detector import Detector
 from hf_daod.pseudo_labels.constants import ENSEMBLE_VOTES
 from hf_daod.pseudo_labels.ensemble import Ensemble
@@ -24,6 +24,12 @@ def from_teacher(teacher: Detector, batch: TargetBatch) -> list[Detections]:
 def from_another_model(threshold: float, batch: TargetBatch) -> list[Detections]:
     """The boxes of --pseudo_labels or --labeller, which come with the images."""
     return [each.above(threshold) for each in batch.external]
+
+
+def as_voter(teacher: BoxSource, threshold: float, limits: np.ndarray, batch: TargetBatch) -> list[Detections]:
+    """On the common scale, and with a limit on each class's scores, so that it can't pass a box by itself."""
+    found = (on_common_scale(each, threshold) for each in teacher(batch))
+    return [replace(each, scores=np.minimum(each.scores, limits[each.labels])) for each in found]
 
 
 def by_vote(voters: list[BoxSource], votes: list[int], batch: TargetBatch) -> list[Detections]:
@@ -55,4 +61,6 @@ class PseudoLabels:
     def with_ensemble(self, ensemble: Ensemble) -> "PseudoLabels":
         if ensemble.labeller_knows:  # it votes in the ensemble, and a teacher far behind would only water it down
             return replace(self, candidates=ensemble, overriding=None)
-        return replace(self, candidates=partial(by_vote, [self.candidates, ensemble], [1, ENSEMBLE_VOTES]))
+        limits = self.thresholds * ensemble.teacher_limit if ensemble.teacher_limit else np.ones_like(self.thresholds)
+        teacher = partial(as_voter, self.candidates, ensemble.threshold, limits)
+        return replace(self, candidates=partial(by_vote, [teacher, ensemble], [1, ENSEMBLE_VOTES]))

@@ -44,7 +44,7 @@ def adapt(
     """Run `adapt` or another recipe, and give its summary.
 
     The keywords are its flags; a group is a dict, as in `teacher={"alpha": 0.99}`. `source`, `target` and `val` also
-    take a Dataset, IterableDataset or DatasetDict, and `target` a list.
+    take a Dataset, IterableDataset or DatasetDict, and `target` and `val` a list.
     """
     show_log()
     options, objects = with_stand_ins(options)

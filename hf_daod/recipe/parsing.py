@@ -15,6 +15,7 @@ from hf_daod.core.run_folder import RunFolder
 from hf_daod.recipe.config import Recipe
 from hf_daod.recipe.config_files import option_type, read_settings, without_blanks
 from hf_daod.reporting.facts import by_flag
+from hf_daod.runs.inputs.datasets import REPEATABLE
 from hf_daod.runs.migrations import migrated_settings
 from hf_daod.runs.options import LOCATIONS
 
@@ -62,8 +63,8 @@ def _config_flags(value: str, recipe: type[Recipe]) -> list[str]:
         raise UserError(
             f"--config {value} is neither a file nor one of {', '.join(PRESETS)}.{suggestion(value, PRESETS)}"
         )
-    if isinstance(settings.get("target"), str):  # or the parser would take a folder named `[a]` for a list
-        settings["target"] = [settings["target"]]
+    # Or the parser would take a folder named `[a]` for a list.
+    settings |= {role: [settings[role]] for role in REPEATABLE if isinstance(settings.get(role), str)}
     return option_flags(without_blanks(settings, recipe))
 
 
@@ -88,7 +89,7 @@ def _refuse_repeats(flags: Sequence[str]) -> None:
     """Whoever repeats one of these means both values, and the parser would keep the last."""
     names = [word.partition("=")[0] for word in flags]
     for name in (*LOCATIONS, *_LISTS):
-        if names.count(f"--{name}") > 1:
+        if names.count(f"--{name}") > 1 and name not in REPEATABLE:
             remedy = "with all values, as in [a, b] or {a: b, c: d}" if name in _LISTS else "for a run takes only one"
             raise UserError(f"--{name} is given more than once, and only the last would count. Give it once, {remedy}.")
 
@@ -100,16 +101,16 @@ def parse(recipe: type[Recipe], argv: Sequence[str]) -> Recipe:
     unread = {"source", "target"} - {stream for stage in recipe(source="DATA").plan() for stream in stage.streams}
     put_first(parser, "Most runs need only these", [name for name in _USUAL if name not in unread])
     configs, flags = _values_and_rest("--config", argv)
-    targets, others = _values_and_rest("--target", flags)
-    _refuse_repeats(others)
+    _refuse_repeats(flags)
     # Files come first wherever they stand, so that a preset never overrides a flag.
     from_files = [flag for config in configs for flag in _config_flags(config, recipe)]
     with explaining_flags(parser):
         values = parser.parse_args(from_files + with_switch_values(parser, flags))
     values.pop("config", None)
     # The parser keeps the last of several. A path that exists is no list, whatever it looks like.
-    if len(targets) > 1 or any(map(os.path.exists, targets)):
-        values.target = targets
+    for role in REPEATABLE:
+        if len(given := _values_and_rest(f"--{role}", flags)[0]) > 1 or any(map(os.path.exists, given)):
+            values[role] = given
     try:
         return recipe(**vars(parser.instantiate(values)))
     except ValueError as error:  # the parser wraps what a group's own checks raise

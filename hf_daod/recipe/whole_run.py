@@ -22,13 +22,14 @@ from hf_daod.models.storage import family_at, load_preprocessing
 from hf_daod.recipe.config import Recipe
 from hf_daod.recipe.credits import describe_method, method_changes
 from hf_daod.reporting.card import write_card
-from hf_daod.reporting.facts import score_columns
+from hf_daod.reporting.facts import further_scores, old_domain_note, score_columns
 from hf_daod.reporting.report.writing import write_report
 from hf_daod.reporting.upload import check_access, push
 from hf_daod.runs.accelerator import checked_accelerator, uses_bf16
 from hf_daod.runs.create_or_resume import begin_or_continue
-from hf_daod.runs.inputs.datasets import NO_OBJECTS, leaked_images, open_data, with_classes
+from hf_daod.runs.inputs.datasets import NO_OBJECTS, ROLES, leaked_images, open_data, with_classes
 from hf_daod.runs.lengths import stage_steps
+from hf_daod.runs.migrations import migrated_summary
 from hf_daod.runs.own_files import OwnFiles
 from hf_daod.runs.record import RunRecord, locked
 from hf_daod.runs.stages import Stages
@@ -64,8 +65,12 @@ def _warn_of_shrinking(datasets: Mapping[str, Dataset], folder: RunFolder) -> No
 def _show(summary: dict[str, Any], folder: RunFolder) -> None:
     if columns := score_columns(summary):
         rich.print(score_table(columns))
+    for title, scores in further_scores(summary).items():
+        print(f"{title}: {scores}")
     if summary["selection"]["mode"] == "auto":
         print(summary["selection"]["reason"])
+    if note := old_domain_note(summary):
+        print(note)
     for title, path in (("Model", folder.model), ("Report", folder.report), ("Before and after", folder.picture)):
         if path.exists():
             print(f"{title}: {path}")
@@ -79,8 +84,9 @@ def _family(model: str, has_trained: bool, folder: RunFolder) -> type[Detector]:
 
 def _inputs_around(output: Path, recipe: Recipe, datasets: Mapping[str, Dataset]) -> dict[str, Path]:
     """By flag, the input's folder that is or holds `output`. A label file's images may lie anywhere."""
-    folders = {role: [*map(Path, recipe.locations(role)), *own.image_folders()] for role, own in datasets.items()}
-    folders["model"] = list(map(Path, recipe.locations("model")))
+    folders = {role: list(map(Path, recipe.locations(role))) for role in (*ROLES, "model")}
+    for role, dataset in datasets.items():
+        folders[role.partition(" ")[0]] += dataset.image_folders()
     return {role: place for role, own in folders.items() if (place := place_around(output, own))}
 
 
@@ -137,7 +143,7 @@ def run(recipe: Recipe, objects: Mapping[str, Any] = NO_OBJECTS) -> dict[str, An
                     tracker.finish()
             distributed.on_main(partial(_hand_over, resolved, stages, setup, leaked))
         summary = distributed.on_main(lambda: json.loads(folder.summary.read_bytes()))
-        distributed.on_main(partial(_show, summary, folder))
+        distributed.on_main(partial(_show, migrated_summary(summary), folder))
         if (repo := recipe.push_to_hub) is not None:
             distributed.on_main(lambda: print(f"Uploaded: {push(folder.model, repo, recipe.public)}"))
     return summary

@@ -46,7 +46,7 @@ def _roles_learnt(summary: dict[str, Any]) -> list[str]:
     """The data that shaped the export. A given detector that is exported unchanged has seen none."""
     if summary["selection"]["is_source"]:
         return ["source"] if summary["base_model"]["kind"] == "backbone" else []
-    return [role for role in summary["data"] if role != "val"]
+    return [role for role in summary["data"] if not role.startswith("val")]
 
 
 def _metadata(summary: dict[str, Any]) -> str:

@@ -25,6 +25,23 @@ def leak(summary: Mapping[str, Any]) -> str:
     return f"The source data has {count:,} of the validation images too, so these scores are too high."
 
 
+def old_domain_note(summary: Mapping[str, Any]) -> str:
+    """A sentence if nothing has kept the export from losing the domain that it came from."""
+    if not is_adapted(summary) or (summary["keeps_source"] and summary["selection"]["mode"] == "auto"):
+        return ""
+    return "The old domain was not checked, and the export may have lost it. adapt keeps it if it is given --source."
+
+
+def further_scores(summary: Mapping[str, Any]) -> dict[str, str]:
+    """On each --val but the first."""
+    return {
+        f"AP50 on {summary['data'][role]['name']} ({role})": ", ".join(
+            f"{scores['AP50']:.1f} {moment}" for moment, scores in own.items() if scores
+        )
+        for role, own in summary["further_scores"].items()
+    }
+
+
 def headline(summary: Mapping[str, Any]) -> str:
     data, method, family = summary["data"], summary["method"]["title"], summary["detector"]["title"]
     if "target" not in data:
@@ -40,7 +57,9 @@ def overview(summary: Mapping[str, Any]) -> dict[str, str]:
     rows = {"Recipe": summary["recipe"], "Started from": _BASES[base["kind"]].format(base["name"])}
     for role, data in summary["data"].items():
         size = "streamed" if data["images"] is None else f"{data['images']:,} images"
-        rows[_ROLES[role]] = f"{data['name']} ({data['format']}, {size})"
+        kind, space, number = role.partition(" ")
+        rows[_ROLES[kind] + space + number] = f"{data['name']} ({data['format']}, {size})"
+    rows |= further_scores(summary)
     if "source" in summary["data"] and all(stage["trained_on"] == ["target"] for stage in summary["stages"]):
         rows[_ROLES["source"]] += ", which only the second opinion learnt from"
     for role, data in summary["data"].items():
@@ -64,6 +83,8 @@ def overview(summary: Mapping[str, Any]) -> dict[str, str]:
     if labeller := summary["settings"].get("labeller"):
         rows["Target images model-labelled by"] = labeller
     rows["Detection threshold"] = f"{summary['threshold']:g}"
+    if summary["nms"]:
+        rows["Duplicates"] = f"removed by non-maximum suppression at an IoU of {summary['nms']:g}, in all scores too"
     for title, key in (("Steps skipped as not finite", "skipped_steps"), ("Unreadable images", "unreadable_images")):
         if summary[key]:
             rows[title] = f"{summary[key]:,}"

@@ -9,18 +9,22 @@ import os
 import shutil
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import astuple, replace
 from pathlib import Path
 from typing import Any
 
-from hf_daod.core.files import explaining_writes
+from safetensors.torch import load_file, save_file
+
+from hf_daod.core.files import atomic, explaining_writes
 from hf_daod.core.ownership import Ledger
-from hf_daod.core.records import Dataset
+from hf_daod.core.records import CONFIDENT, Dataset
 from hf_daod.core.run_folder import RunFolder
 from hf_daod.data.streams.shuffling import LANES, Lane
+from hf_daod.inference.tta import Augmentation, allowed_views
 from hf_daod.reporting.facts import by_flag
 from hf_daod.reporting.upload import CARD
 from hf_daod.runs.own_files import MODEL_FILES, free_name
+from hf_daod.selection.survey_file import read_facts
 from hf_daod.training.checkpoints import Checkpoint
 
 logger = logging.getLogger(__name__)
@@ -59,10 +63,15 @@ def _record_from_1(record: dict[str, Any]) -> dict[str, Any]:
 def _record_from_2(record: dict[str, Any]) -> dict[str, Any]:
     """In format 2, `dru`, `mrt` and `mean_teacher` trained by what is now `adapt`."""
     kept = {flag: value for flag, value in by_flag(record["requested"]).items() if flag in _CHANGED_DEFAULTS}
-    # A stage that was finished in format 1 lacks these.
-    results = {
-        name: {"trained_on": None, "chosen": {}, "selection": None} | own for name, own in record["results"].items()
+    # A stage that was finished in format 1 lacks all of these.
+    lacking: dict[str, Any] = {
+        "trained_on": None,
+        "chosen": {},
+        "selection": None,
+        "further_scores": {},
+        "keeps_source": False,
     }
+    results = {name: lacking | own for name, own in record["results"].items()}
     return record | {"kept_defaults": kept | record["kept_defaults"], "results": results}
 
 
@@ -73,10 +82,28 @@ def migrated_record(record: dict[str, Any]) -> dict[str, Any]:
     return record
 
 
-def migrate_files(folder: RunFolder, version: int) -> None:
+def migrate_files(folder: RunFolder, record: Mapping[str, Any]) -> None:
+    if record["format_version"] == 1 and not folder.ledger.exists():
+        _give_ledger(folder)
+    for stage in record["horizon"]:
+        if record["format_version"] == 2 and (path := folder.survey(stage)).exists():
+            facts = _survey_facts_of_2(record, stage) | read_facts(path)
+            with atomic(path) as draft:
+                save_file(load_file(path), draft, {"facts": json.dumps(facts)})
+
+
+def _survey_facts_of_2(record: Mapping[str, Any], stage: str) -> dict[str, Any]:
+    """It took the target as one part, had fixed views, and took all scores as they came."""
+    views = [Augmentation(), Augmentation(1, True), Augmentation(0.85), Augmentation(1.15, True)]
+    views = views if by_flag(record["requested"]).get("teacher.tta") else views[:1]
+    return {
+        "views": list(map(astuple, allowed_views(views, record["mirror"]))),
+        "training_images": record["horizon"][stage] * record["requested"]["batch_size"],
+    } | {"looks": [], "parts": {}, "step": 0, "threshold": CONFIDENT, "teacher_limit": None}
+
+
+def _give_ledger(folder: RunFolder) -> None:
     """Format 1 had no ledger. Only a file's time can tell of an edit there."""
-    if version > 1 or folder.ledger.exists():
-        return
     finished = folder.summary.stat().st_mtime if folder.summary.exists() else float("inf")
     models = [place / name for place in (folder.model, *folder.stages.glob("*")) for name in (*MODEL_FILES, CARD)]
     results = [*models, folder.summary, folder.report, folder.picture]
@@ -85,6 +112,11 @@ def migrate_files(folder: RunFolder, version: int) -> None:
         with explaining_writes(card.parent):
             logger.info("The card so far is kept as %s.", shutil.copy(card, free_name(card, "earlier")))
     Ledger(folder.ledger).enter(own + [folder.config] * folder.config.is_file())
+
+
+def migrated_summary(summary: dict[str, Any]) -> dict[str, Any]:
+    """What the terminal shows of a finished run."""
+    return summary if summary["format_version"] > 2 else summary | {"further_scores": {}, "keeps_source": False}
 
 
 def migrated_cursor(cursor: Any, dataset: Dataset) -> Any:

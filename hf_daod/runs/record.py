@@ -96,7 +96,7 @@ class RunRecord:
 
     def migrate(self, folder: RunFolder) -> None:
         """Before anything in the folder is replaced."""
-        migrate_files(folder, self.format_version)
+        migrate_files(folder, vars(self))
         self.format_version = FORMAT_VERSION
 
     def write_config(self, folder: RunFolder, recipe: RunOptions) -> None:

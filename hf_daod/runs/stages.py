@@ -10,13 +10,14 @@ from typing import Any
 import torch
 
 from hf_daod import distributed
-from hf_daod.batches.loader import Loader
+from hf_daod.batches.loader import Loader, stream_seed
 from hf_daod.core.files import remove_drafts
 from hf_daod.core.records import Dataset
 from hf_daod.core.run_folder import LAST, START, RunFolder
 from hf_daod.evaluation.scoring import score
 from hf_daod.evaluation.tables import as_json
 from hf_daod.inference.validation import truths_and_detections
+from hf_daod.method import Method
 from hf_daod.models.detector import Detector, Execution
 from hf_daod.models.preprocessing import Preprocessing
 from hf_daod.models.storage import load_detector, load_for_inference, save_model
@@ -29,10 +30,11 @@ from hf_daod.runs.own_files import OwnFiles
 from hf_daod.runs.plan import Stage
 from hf_daod.runs.record import RunRecord
 from hf_daod.runs.validation import Validation
-from hf_daod.selection.judge import Judge
+from hf_daod.selection.judge import Judge, needed_nms
+from hf_daod.selection.sampling import calibration_size
 from hf_daod.selection.selector import Selector
-from hf_daod.selection.survey import Survey, SurveyOptions, take_survey
-from hf_daod.selection.survey_file import load_survey, save_survey
+from hf_daod.selection.survey import Survey, SurveyOptions, Surveyor
+from hf_daod.selection.survey_file import load_survey, read_facts, save_survey
 from hf_daod.training.checkpoints import Checkpoint, Checkpoints
 from hf_daod.training.learner import Learner, explaining_memory
 from hf_daod.training.metrics_log import MetricsLog
@@ -44,6 +46,14 @@ logger = logging.getLogger(__name__)
 def export(detector: Detector, preprocessing: Preprocessing, folder: RunFolder, place: Path) -> None:
     with OwnFiles(folder).writing() as draft:
         save_model(detector.stock, preprocessing, draft.path / place.relative_to(folder.path))
+
+
+def _under_new_survey(checkpoint: Checkpoint, method: Method) -> Checkpoint:
+    """A trial's norms give way to those that `method` has just taken, and its choice is judged again."""
+    norms = {f"method/{name}": own.clone() for name, own in method.named_buffers() if ".running_" in name}
+    choice = checkpoint.state.get("selector")
+    state = checkpoint.state | {"selector": choice and {"chosen_step": choice["chosen_step"]}}
+    return replace(checkpoint, state=state, replaced=norms)
 
 
 @dataclass
@@ -67,9 +77,13 @@ class Stages:
 
     def _conclude(self, stage: str, **facts: Any) -> None:
         """Score the folder that a stage left, and record the stage as done."""
-        if "val" in self.datasets:
-            truths, found = truths_and_detections(*self.load(stage), self.datasets["val"])
-            facts["scores"] = as_json(score(truths, found, self.record.classes, self.recipe.score_classes))
+        scores = {}
+        for role in (role for role in self.datasets if role.startswith("val")):
+            truths, found = truths_and_detections(*self.load(stage), self.datasets[role])
+            scores[role] = as_json(score(truths, found, self.record.classes, self.recipe.score_classes))
+        facts["further_scores"] = {role: own for role, own in scores.items() if role != "val"}
+        if scores:
+            facts["scores"] = scores["val"]
             if stage != START or self.recipe.model is not None:
                 moment = "at the start" if stage == START else f"after {stage}"
                 logger.info("AP50 %s: %.1f", moment, facts["scores"]["AP50"])
@@ -84,42 +98,55 @@ class Stages:
     def _source(self) -> Detector:
         return self.load(self._source_stage)[0]
 
-    def _survey(self, stage: Stage, options: SurveyOptions, preprocessing: Preprocessing) -> Survey:
-        """Taken once. Every process, and every later sitting, reads the same file."""
+    def _survey(self, stage: Stage, method: Method, preprocessing: Preprocessing, first: int, done: int) -> Survey:
+        """Every process, and every later sitting, reads the same file, until a trial run is made much longer."""
         path, recipe, mirror = self.folder.survey(stage.name), self.recipe, self.record.mirror
-        images = self.record.horizon[stage.name] * recipe.batch_size
-        datasets = {stream: self.datasets[stream] for stream in stage.streams}
+        images, options = self.record.steps[stage.name] * recipe.batch_size, method.survey_options or SurveyOptions()
 
         def take() -> None:
-            remove_drafts(path.parent)  # the file is written only once, so no later write would clear them
-            if not path.exists():
-                source, knows = self._source(), self.labeller_knows
-                survey = take_survey(options, source, preprocessing, datasets, images, recipe.seed, mirror, knows)
-                save_survey(survey, path)
+            remove_drafts(path.parent)  # the file is seldom written, so no later write would clear them
+            if path.exists() and calibration_size(images) < 2 * calibration_size(read_facts(path)["training_images"]):
+                return
+            datasets = {stream: self.datasets[stream] for stream in stage.streams}
+            seeds = recipe.seed, stream_seed((recipe.seed, first), "target")
+            surveyor = Surveyor(
+                options,
+                self._source(),
+                preprocessing,
+                datasets,
+                images,
+                *seeds,
+                mirror,
+                method.keeps_source,
+                self.labeller_knows,
+            )
+            save_survey(replace(surveyor.take(), step=done * path.exists()), path)
 
         distributed.on_main(take)
-        return load_survey(path, options, self._source(), preprocessing, mirror)
+        return load_survey(path, options, self._source(), preprocessing)
 
     def _hand_on(
-        self,
-        stage: str,
-        detector: Detector,
-        selector: Selector | None,
-        survey: Survey | None,
-        preprocessing: Preprocessing,
+        self, stage: str, method: Method, selector: Selector | None, survey: Survey | None, preprocessing: Preprocessing
     ) -> Any:
         """Export a stage's result. Gives the account of the choice, if there was one."""
-        selection = None
+
+        def write(detector: Detector, place: Path) -> None:
+            if detector is method.exported:  # the papers' detectors are scored without NMS
+                suppresses = method.survey_options is not None and method.survey_options.tta
+                detector.nms = needed_nms(detector.eval(), survey.calibration) if survey and suppresses else None
+            export(detector, preprocessing, self.folder, place)
+
+        detector, selection = method.exported, None
         detector.threshold = detector.default_threshold
         if survey is not None and (selector is None or selector.state.objection):
             detector.threshold = distributed.on_main(lambda: Judge(survey, self._source()).examine(detector).threshold)
         if selector is not None:
             if selector.state.objection:  # the judge can be wrong, and then the user needs this one
-                distributed.on_main(partial(export, detector, preprocessing, self.folder, self.folder.stage(LAST)))
+                distributed.on_main(partial(write, detector, self.folder.stage(LAST)))
             else:
                 distributed.on_main(partial(OwnFiles(self.folder).remove_model, self.folder.stage(LAST)))
             detector, selection = selector.conclude(detector, self._source())
-        distributed.on_main(partial(export, detector, preprocessing, self.folder, self.result_of(stage)))
+        distributed.on_main(partial(write, detector, self.result_of(stage)))
         return selection
 
     def _train(self, stage: Stage, previous: str, checkpoints: Checkpoints, checkpoint: Checkpoint | None) -> None:
@@ -135,11 +162,14 @@ class Stages:
             logger.info("--activation_checkpointing leaves out the backbone while its batch norm is live.")
         torch.manual_seed(recipe.seed + first)  # for the method's extra heads
         method = stage.method(detector, preprocessing)
+        checkpoint = checkpoint and migrated_checkpoint(checkpoint, self.datasets)
         survey, selector, options = None, None, method.survey_options or SurveyOptions()
         selects = recipe.select == "auto" and stage.name == names[-1]
         if "target" in stage.streams and (selects or options.needs_survey):
-            survey = self._survey(stage, options, preprocessing)
+            survey = self._survey(stage, method, preprocessing, first, checkpoint.state["done"] if checkpoint else 0)
             method.begin(survey)
+            if checkpoint and checkpoint.state["done"] <= survey.step > 0:
+                checkpoint = _under_new_survey(checkpoint, method)
             if selects:
                 source_step = record.steps.get(self._source_stage, 0)
                 selector = Selector(lambda: Judge(survey, self._source()), first, source_step)
@@ -172,14 +202,15 @@ class Stages:
             Incidents(**before["incidents"]),
             checks,
         )
-        trainer.run(checkpoint and migrated_checkpoint(checkpoint, self.datasets))
+        trainer.run(checkpoint)
         facts = {
             "steps": trainer.done,
             "trained_on": list(method.views),
             "chosen": survey.chosen if survey else {},
+            "keeps_source": method.keeps_source,
             "incidents": asdict(trainer.incidents),
         }
-        facts["selection"] = self._hand_on(stage.name, method.exported, selector, survey, preprocessing)
+        facts["selection"] = self._hand_on(stage.name, method, selector, survey, preprocessing)
         length = distributed.on_main(lambda: trainer.metrics.length)
         self._conclude(stage.name, journal_length=length, **facts)
 

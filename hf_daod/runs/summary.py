@@ -90,8 +90,14 @@ def summarise(
             "architecture": type(export.stock).__name__,
         },
         "threshold": export.threshold,
+        "nms": export.nms,
         "steps": sum(stage["steps"] for stage in stages),
         "scores": {"before": record.results[before].get("scores") if before else None, "after": last.get("scores")},
+        "further_scores": {
+            role: {"before": record.results[before]["further_scores"][role] if before else None, "after": own}
+            for role, own in last["further_scores"].items()
+        },
+        "keeps_source": last["keeps_source"],
         "stages": stages,
         "selection": last["selection"] or _LAST | {"step": sum(record.steps.values())},
         "base_model": _base_model(recipe),

@@ -12,10 +12,11 @@ import numpy as np
 from hf_daod.core.records import Detections
 from hf_daod.data.cleaning import box_areas
 from hf_daod.evaluation.scoring import precision_recall, score
-from hf_daod.inference.tta import FAINT, overlaps
+from hf_daod.inference.tta import FAINT, overlaps, suppressed
 from hf_daod.models.detector import Detector
 from hf_daod.pseudo_labels.thresholds import as_truth, class_thresholds
 from hf_daod.selection import constants
+from hf_daod.selection.calibration_set import CalibrationSet
 from hf_daod.selection.survey import Survey
 
 _LOOSELY_THE_SAME = 0.2  # IoU; a box that has drifted in size must still be paired
@@ -30,6 +31,11 @@ class Verdict:
     ahead: int = 0  # the groups of images on which it agrees better than the source detector,
     groups: int = 0  # out of those that have objects
     drift: str = ""  # what has gone wrong, if anything
+    worse_on: str = ""  # a part of the target, a class or the source, on which it is behind the source detector
+
+
+def has_fallen(agreement: float, before: float, tolerance: float = constants.TOLERANCE) -> bool:
+    return agreement < before - max(tolerance, constants.DOUBT * (1 - before))
 
 
 def _size_ratio(images: Sequence[Detections], others: Sequence[Detections]) -> float:
@@ -42,6 +48,13 @@ def _size_ratio(images: Sequence[Detections], others: Sequence[Detections]) -> f
             ratios.append(box_areas(found.boxes[iou.argmax(1)[paired]]) / box_areas(other.boxes[paired]))
     pooled = np.concatenate(ratios)
     return float(np.median(pooled)) ** 0.5 if len(pooled) else 1
+
+
+def needed_nms(detector: Detector, images: CalibrationSet) -> float | None:
+    """A short training can leave two queries on one object."""
+    found = [each.above(detector.threshold) for each in images.detect(detector)]
+    left = sum(len(suppressed(each, constants.EXPORT_NMS)) for each in found)
+    return constants.EXPORT_NMS if left < (1 - constants.MOST_DUPLICATES) * sum(map(len, found)) else None
 
 
 class Judge:
@@ -58,25 +71,60 @@ class Judge:
         found = survey.calibration.detect(source)
         self.source = Verdict(self._agreement(found), source.threshold)
         self._source_f1, self._source_groups = self._f1(found, source.threshold), self._agreement_by_group(found)
+        self._source_parts, self._old_domain = self._agreement_by_part(found), self._old_domain_score(source)
 
     def _counts(self, images: Sequence[Detections]) -> np.ndarray:
         return np.bincount(Detections.joined(images).labels, minlength=len(self._classes))
 
+    def _counts_at(self, places: Sequence[int]) -> np.ndarray:
+        """The reference's objects on these images, by class."""
+        return self._counts([Detections.from_rows([]), *(self._objects[place] for place in places)])
+
     def _threshold(self, images: Sequence[Detections]) -> float:
         wanted = round(constants.BOXES_PER_OBJECT * self._wanted.sum())
         ranked = np.sort(Detections.joined(images).scores)[::-1]
-        return max(FAINT, round(float(ranked[min(wanted, len(ranked) - 1)]), 2))
+        return round(float(np.clip(ranked[min(wanted, len(ranked) - 1)], FAINT, 0.99)), 2)
 
-    def _agreement(self, images: Sequence[Detections], part: slice = slice(None)) -> float:
-        """NaN if that part of the images has no objects."""
-        least = min(constants.BOXES_TO_SCORE_A_CLASS, self._wanted.max())
-        common = np.flatnonzero((self._wanted >= least) & (self._counts(self._objects[part]) > 0))
-        names = [self._classes[label] for label in common]
-        return score(self._truths[part], images[part], self._classes, names).AP50 / 100 if names else np.nan
+    def _agreement_by_class(self, images: Sequence[Detections], places: Sequence[int]) -> dict[str, float]:
+        """On these images, for the classes that have objects there."""
+        least, counts = min(constants.BOXES_TO_SCORE_A_CLASS, self._wanted.max()), self._counts_at(places)
+        if not (names := [self._classes[label] for label in np.flatnonzero((self._wanted >= least) & (counts > 0))]):
+            return {}
+        scores = score([self._truths[i] for i in places], [images[i] for i in places], self._classes, names)
+        return {name: value / 100 for name, value in scores.per_class_AP50.items()}
+
+    def _agreement(self, images: Sequence[Detections], places: Sequence[int] | None = None) -> float:
+        """NaN if those images have no objects."""
+        by_class = self._agreement_by_class(images, range(len(images)) if places is None else places)
+        return float(np.mean(list(by_class.values()))) if by_class else np.nan
 
     def _agreement_by_group(self, images: Sequence[Detections]) -> np.ndarray:
         groups = min(constants.GROUPS, len(images))
-        return np.array([self._agreement(images, slice(first, None, groups)) for first in range(groups)])
+        return np.array([self._agreement(images, range(first, len(images), groups)) for first in range(groups)])
+
+    def _agreement_by_part(self, images: Sequence[Detections]) -> dict[str, float]:
+        """For each look, --target and class that has enough objects."""
+        least, counts = constants.BOXES_TO_JUDGE_A_PART, dict(zip(self._classes, self._wanted, strict=True))
+        parts = {name: own for name, own in self._survey.parts.items() if self._counts_at(own).sum() >= least}
+        by_class = self._agreement_by_class(images, range(len(images)))
+        return {name: self._agreement(images, own) for name, own in parts.items()} | {
+            f"the class {name}": value for name, value in by_class.items() if counts[name] >= least
+        }
+
+    def _old_domain_score(self, detector: Detector) -> float:
+        """AP50 against the source's true labels, from 0 to 1. NaN without any."""
+        labels = self._survey.source_labels
+        if not any(labels):
+            return np.nan
+        truths = [as_truth(own, np.zeros(len(self._classes))) for own in labels]
+        return score(truths, self._survey.source.detect(detector), self._classes).AP50 / 100
+
+    def _worse_on(self, detector: Detector, found: Sequence[Detections]) -> str:
+        for name, agreement in self._agreement_by_part(found).items():
+            if has_fallen(agreement, self._source_parts[name]):
+                return name
+        has_lost = has_fallen(self._old_domain_score(detector), self._old_domain, constants.SOURCE_TOLERANCE)
+        return "the source images" * has_lost
 
     def _f1(self, images: Sequence[Detections], threshold: float) -> float:
         return precision_recall(self._truths, images, self._classes, threshold)[2] / 100
@@ -111,4 +159,4 @@ class Judge:
             drift = "its confident boxes looked worse than the source detector's"
         lead, count = self._agreement_by_group(found) - self._source_groups, float(has.sum() / max(1, had.sum()))
         ahead, groups = int((lead > 0).sum()), int(np.isfinite(lead).sum())
-        return Verdict(agreement, threshold, sizes[0], count, ahead, groups, drift)
+        return Verdict(agreement, threshold, sizes[0], count, ahead, groups, drift, self._worse_on(detector, found))

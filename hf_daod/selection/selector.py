@@ -12,8 +12,8 @@ from torch import Tensor
 
 from hf_daod import distributed
 from hf_daod.models.detector import Detector
-from hf_daod.selection.constants import DOUBT, MARGIN, PATIENCE, TOLERANCE
-from hf_daod.selection.judge import Judge, Verdict
+from hf_daod.selection.constants import MARGIN, PATIENCE
+from hf_daod.selection.judge import Judge, Verdict, has_fallen
 
 logger = logging.getLogger(__name__)
 
@@ -58,12 +58,13 @@ class Selector:
             self.state.stopped, self.state.misses = False, 0
 
     def _objection(self, verdict: Verdict) -> str:
-        top = self.state.top_agreement
         if verdict.drift:
             return verdict.drift
         if verdict.agreement < self._judge.source.agreement + MARGIN:
             return "it was not clearly better than the source detector"
-        if verdict.agreement < top - max(TOLERANCE, DOUBT * (1 - top)):
+        if verdict.worse_on:
+            return f"it looked worse than the source detector on {verdict.worse_on}"
+        if has_fallen(verdict.agreement, self.state.top_agreement):
             return "it had fallen behind an earlier one"
         return ""
 

@@ -2,8 +2,10 @@
 
 import itertools
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
+from statistics import mean
 from typing import Any
 
 import numpy as np
@@ -13,11 +15,12 @@ from torch import Tensor
 from hf_daod.batches.views import Sample
 from hf_daod.core.errors import require
 from hf_daod.core.records import CONFIDENT, Dataset, Detections
-from hf_daod.inference.tta import Augmentation, allowed_views
+from hf_daod.inference.tta import Augmentation
 from hf_daod.models.detector import Detector
+from hf_daod.models.foundation import FoundationModel
 from hf_daod.models.preprocessing import Preprocessing
-from hf_daod.pseudo_labels.constants import MOST_LABELLED_AHEAD, MOST_SOURCE_IMAGES, MOST_TARGET_IMAGES, TEACHING_VIEWS
-from hf_daod.pseudo_labels.ensemble import Ensemble
+from hf_daod.pseudo_labels.constants import MOST_LABELLED_AHEAD, MOST_SOURCE_IMAGES, MOST_TARGET_IMAGES
+from hf_daod.pseudo_labels.ensemble import Ensemble, image_key
 from hf_daod.pseudo_labels.second_opinion import (
     NO_SECOND_OPINION,
     Fitting,
@@ -27,9 +30,12 @@ from hf_daod.pseudo_labels.second_opinion import (
 )
 from hf_daod.pseudo_labels.sources import with_external
 from hf_daod.pseudo_labels.thresholds import class_thresholds
-from hf_daod.selection.adabn import choose_norms
-from hf_daod.selection.calibration_set import CalibrationSet, draw_samples, draw_target
-from hf_daod.selection.constants import JUDGING_VIEWS
+from hf_daod.selection.adabn import choose_norms_by_look
+from hf_daod.selection.calibration_set import CalibrationSet
+from hf_daod.selection.consistency import flip_consistency
+from hf_daod.selection.constants import SCALE_IMAGES
+from hf_daod.selection.sampling import TargetSample, calibration_size, draw_samples, part_size
+from hf_daod.selection.views import bears_mosaics, judging_views, teaching_views, try_scales
 
 logger = logging.getLogger(__name__)
 
@@ -57,25 +63,32 @@ class SurveyOptions:
         """For scores of another kind than those that thresholds were found for, such as another model's."""
         return CONFIDENT if self.threshold is None else self.threshold
 
-    def views(self, mirror: bool) -> tuple[Augmentation, ...]:
-        return allowed_views(TEACHING_VIEWS, mirror) if self.tta else (Augmentation(),)
-
 
 @dataclass(frozen=True)
 class Survey:
     chosen: dict[str, Any]  # for the summary: "norms", and what became of the "second_opinion"
     thresholds: np.ndarray  # (classes,), for pseudo-labels
-    ensemble: Ensemble  # its detector is the source detector, with the chosen norms
+    ensemble: Ensemble  # its detector is the source detector, with the norms that the student takes
     calibration: CalibrationSet
-    # On the calibration set: the judge's boxes, with any external labels, and that detector's plain ones.
+    # On the calibration set: the judge's boxes, with any external labels, and the source detector's plain ones.
     reference: list[Detections]
     plain: list[Detections]
-    has_external: bool = False  # labels, from --pseudo_labels or --labeller
+    has_external: bool  # labels, from --pseudo_labels or --labeller
+    parts: dict[str, list[int]]  # places in the calibration set, by words for the user
+    source: CalibrationSet  # labelled images of the old domain, if the export must keep that
+    source_labels: list[Detections]
+    training_images: int  # that it was drawn for
+    step: int = 0  # of the stage, at which it was taken
 
     @property
     def has_source_head(self) -> bool:
         """Whether the second opinion brings the source's labels to bear, in a head beside the one for the target."""
         return len(self.ensemble.heads) > 1
+
+    @property
+    def bears_mosaics(self) -> bool:
+        """Only a run with test-time augmentation finds out that the detector doesn't."""
+        return self.chosen.get("bears_mosaics", True)
 
     @property
     def statistics(self) -> dict[str, Tensor]:
@@ -84,66 +97,115 @@ class Survey:
 
 
 def _reference(
-    ensemble: Ensemble, samples: Sequence[Sample], fitting: Fitting | None, options: SurveyOptions, mirror: bool
+    ensemble: Ensemble,
+    views: Sequence[Augmentation],
+    drawn: TargetSample,
+    fitting: Fitting | None,
+    options: SurveyOptions,
 ) -> list[Detections]:
     """The judge's boxes: the same voters, but on other views and with other heads."""
-    labelled, views = [sample.objects for sample in samples], allowed_views(JUDGING_VIEWS, mirror)
+    samples = drawn.at(drawn.calibration)
+    labelled = [sample.objects for sample in samples]
     found = replace(ensemble, views=views, heads=()).compute([sample.pixels for sample in samples], labelled)
-    found = found if fitting is None else fitting.reference(found)
+    found = found if fitting is None else fitting.reference(drawn.calibration, found)
     if ensemble.labeller_knows:
         return found
     external = (own.above(options.fixed_threshold) for own in labelled)  # they are certain, whatever their scores
     return list(map(with_external, found, (replace(own, scores=own.scores**0) for own in external)))
 
 
-def take_survey(
-    options: SurveyOptions,
-    source: Detector,
-    preprocessing: Preprocessing,
-    datasets: Mapping[str, Dataset],
-    training_images: int,
-    seed: int,
-    mirror: bool = True,
-    labeller_knows: Sequence[bool] = (),
-) -> Survey:
-    """`datasets` has the target, and may have the source. It looks at no more images than training will.
+@dataclass(frozen=True)
+class Surveyor:
+    """It looks at no more images than training will."""
 
-    `labeller_knows` is for a target whose external labels are a labeller's, and says which classes it has.
-    """
-    logger.info("Looking at the target images before training.")
-    torch.manual_seed(seed)
-    target, fitted = datasets["target"], min(MOST_TARGET_IMAGES, training_images)
-    labels_all = target.size is not None and target.size <= min(MOST_LABELLED_AHEAD, training_images)
-    first, others = draw_target(target, preprocessing, training_images, training_images if labels_all else fitted, seed)
-    backbone, outcome = backbone_if_available(options.second_opinion, source.device)
-    grid = patch_grid([sample.size for sample in first])
-    if backbone is not None:
-        fitted = min(max(fitted, len(first)), images_that_fit(backbone, grid))
-        first = first[:fitted]
-    calibration = CalibrationSet([sample.pixels for sample in first], preprocessing)
-    chosen, detector = {"norms": "source"}, source
-    if options.calibrate and source.has_norms:
-        chosen, detector = choose_norms(source, calibration, mirror)
+    options: SurveyOptions
+    source: Detector
+    preprocessing: Preprocessing
+    datasets: Mapping[str, Dataset]  # the target, and maybe the source
+    training_images: int
+    seed: int = 0
+    reading_seed: int = 0  # of the order in which training reads the target
+    mirror: bool = True
+    keeps_source: bool = False  # the export must do as well as before on the source
+    labeller_knows: Sequence[bool] = ()  # by class, where the target's external labels are a labeller's
 
-    votes = options.tta or backbone is not None  # the papers' teacher has no ensemble
-    ensemble = Ensemble(detector, preprocessing, options.views(mirror), options.second_opinion, grid=grid)
-    ensemble.labeller_knows = labeller_knows if votes else ()
-    fitting = None
-    if backbone is not None:
-        chosen["backbone_type"] = backbone.model_type
-        most = min(MOST_SOURCE_IMAGES, fitted)
-        labelled = draw_samples(datasets["source"], preprocessing, most, seed) if "source" in datasets else iter(())
-        fitting = ensemble.fit_heads(backbone, itertools.islice(itertools.chain(first, others), fitted), labelled)
-    found = ensemble.label_ahead(first) if fitting is None else fitting.labels
-    if votes and labels_all:
-        ensemble.label_ahead(others)
+    def _draw(self, dataset: Dataset, count: int) -> Iterator[Sample]:
+        return draw_samples(dataset, self.preprocessing, count, self.seed, (self.reading_seed, self.training_images))
 
-    return Survey(
-        chosen | {"second_opinion": outcome},
-        class_thresholds(found, len(source.classes)),
-        ensemble,
-        calibration,
-        _reference(ensemble, first, fitting, options, mirror),
-        calibration.detect(detector),
-        has_external=any(len(sample.objects) for sample in first),
-    )
+    def _images(self, samples: Sequence[Sample]) -> CalibrationSet:
+        return CalibrationSet([sample.pixels for sample in samples], self.preprocessing)
+
+    def _draw_target(self, backbone: FoundationModel | None) -> tuple[TargetSample, Iterator[Sample]]:
+        """And the other images, if the target is small enough to be labelled whole."""
+        target, images = self.datasets["target"], self.training_images
+        most = max(calibration_size(images), min(MOST_TARGET_IMAGES, images))
+        is_small = target.size is not None and target.size <= min(MOST_LABELLED_AHEAD, images)
+        samples = self._draw(target, max(most, images * is_small))
+        first = list(itertools.islice(samples, most))
+        if backbone is not None and first:
+            most = min(
+                most, images_that_fit(backbone, patch_grid([each.size for each in first[: calibration_size(images)]]))
+            )
+        share = max(1, min(part_size(images), most // (2 * len(target.targets()) or 1)))
+        targets = {own.name: self._draw(own, share) for own in target.targets()}
+        return TargetSample.of(first, targets, images, most), samples if is_small else iter(())
+
+    def _ensemble(self, drawn: TargetSample) -> tuple[dict[str, Any], Ensemble]:
+        """Without heads, and with the summary's account of its norms."""
+        options, chosen, start, by_look = self.options, {"norms": "source"}, self.source, list[Detector]()
+        if options.calibrate and start.has_norms:
+            looks = [
+                self._images(drawn.at([place for place in drawn.calibration if place in own])) for own in drawn.by_look
+            ]
+            chosen, start, by_look = choose_norms_by_look(start, looks, self.keeps_source, self.mirror)
+        grid = patch_grid([sample.size for sample in drawn.at(drawn.calibration)])
+        ensemble = Ensemble(start, self.preprocessing, [Augmentation()], options.second_opinion, grid=grid)
+        return chosen, replace(ensemble, looks=drawn.looks, by_look=by_look)
+
+    def _try_scales(self, ensemble: Ensemble, samples: Sequence[Sample]) -> dict[float, float]:
+        pixels, classes = [sample.pixels for sample in samples[:SCALE_IMAGES]], len(self.source.classes)
+        detect = partial(ensemble.detect_in_view, pixels)
+        side = max(min(image.shape[1:]) for image in pixels)
+        return try_scales(lambda scale: mean(flip_consistency(detect, classes, self.mirror, scale)), side)
+
+    def _source_samples(self, count: int) -> Iterator[Sample]:
+        return self._draw(self.datasets["source"], count) if "source" in self.datasets else iter(())
+
+    def take(self) -> Survey:
+        logger.info("Looking at the target images before training.")
+        torch.manual_seed(self.seed)
+        backbone, outcome = backbone_if_available(self.options.second_opinion, self.source.device)
+        drawn, others = self._draw_target(backbone)
+        chosen, ensemble = self._ensemble(drawn)
+        calibration, fitting, scales = drawn.at(drawn.calibration), None, [1.0]
+        if self.options.tta:
+            tried = self._try_scales(ensemble, calibration)
+            scales = list(tried)[:2]
+            chosen |= {"scales": scales, "bears_mosaics": bears_mosaics(tried)}
+            chosen["consistency_by_scale"] = {str(scale): round(value, 2) for scale, value in tried.items()}
+            ensemble.views = teaching_views(scales, self.mirror)
+        if votes := self.options.tta or backbone is not None:  # the papers' teacher has no ensemble
+            ensemble.labeller_knows, ensemble.threshold = self.labeller_knows, self.source.default_threshold
+        if backbone is not None:
+            chosen["backbone_type"] = backbone.model_type
+            labelled = self._source_samples(min(MOST_SOURCE_IMAGES, self.training_images))
+            fitting = ensemble.fit_heads(backbone, drawn.samples, labelled)
+        found = ensemble.label_ahead(calibration) if fitting is None else fitting.labels
+        if votes:
+            ensemble.label_ahead(
+                each for each in itertools.chain(drawn.samples, others) if image_key(each.pixels) not in ensemble.known
+            )
+        kept = list(self._source_samples(2 * part_size(self.training_images))) if self.keeps_source else []
+        return Survey(
+            chosen | {"second_opinion": outcome},
+            class_thresholds(found, len(self.source.classes)),
+            ensemble,
+            self._images(calibration),
+            _reference(ensemble, judging_views(scales, self.mirror), drawn, fitting, self.options),
+            ensemble.detect_in_view([sample.pixels for sample in calibration], Augmentation()),
+            any(len(sample.objects) for sample in calibration),
+            drawn.parts(),
+            self._images(kept),
+            [sample.objects for sample in kept],
+            self.training_images,
+        )

@@ -2,7 +2,9 @@
 
 import json
 from collections import defaultdict
+from dataclasses import astuple
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,9 +15,11 @@ from torch import Tensor
 from hf_daod.core.errors import UserError
 from hf_daod.core.files import atomic
 from hf_daod.core.records import Detections
+from hf_daod.inference.tta import Augmentation
 from hf_daod.models.detector import Detector
 from hf_daod.models.preprocessing import Preprocessing
 from hf_daod.pseudo_labels.ensemble import Ensemble
+from hf_daod.pseudo_labels.looks import Looks
 from hf_daod.pseudo_labels.token_head import TokenHead
 from hf_daod.selection.calibration_set import CalibrationSet
 from hf_daod.selection.survey import Survey, SurveyOptions
@@ -27,47 +31,76 @@ def save_survey(survey: Survey, path: Path) -> None:
         "known": ensemble.known.items(),
         "reference": enumerate(survey.reference),
         "plain": enumerate(survey.plain),
+        "source_labels": enumerate(survey.source_labels),
     }
     parts: dict[str, dict] = {
         name: {key: torch.from_numpy(found.rows()) for key, found in own} for name, own in boxes.items()
     }
     parts |= {"pixels": dict(enumerate(survey.calibration.pixels)), "statistics": survey.statistics}
+    parts["source_pixels"] = dict(enumerate(survey.source.pixels))
+    parts |= {f"look{index}": dict(own.named_buffers()) for index, own in enumerate(ensemble.by_look)}
     parts |= {f"head{index}": head.state_dict() for index, head in enumerate(ensemble.heads)}
-    tensors = {f"{name}/{key}": t.contiguous() for name, own in parts.items() for key, t in own.items()}
+    tensors = {
+        f"{name}/{key}": t.clone(memory_format=torch.contiguous_format)
+        for name, own in parts.items()
+        for key, t in own.items()
+    }
     facts = {"chosen": survey.chosen, "thresholds": survey.thresholds.tolist(), "grid": ensemble.grid}
     facts |= {"has_external": survey.has_external, "labeller_knows": ensemble.labeller_knows}
+    facts |= {"looks": ensemble.looks.centres, "parts": survey.parts}
+    facts |= {"views": list(map(astuple, ensemble.views)), "threshold": ensemble.threshold}
+    facts |= {"teacher_limit": ensemble.teacher_limit, "training_images": survey.training_images, "step": survey.step}
     with atomic(path) as draft:
         save_file(tensors, draft, {"facts": json.dumps(facts)})
 
 
-def load_survey(
-    path: Path, options: SurveyOptions, source: Detector, preprocessing: Preprocessing, mirror: bool = True
-) -> Survey:
-    """`source` becomes the ensemble's."""
-    parts: defaultdict[str, dict[str, Tensor]] = defaultdict(dict)
+def read_facts(path: Path) -> dict[str, Any]:
+    """All of a survey that is no tensor."""
     try:
         with safe_open(path, "pt") as file:
-            facts = json.loads(file.metadata()["facts"])
-        for name, tensor in load_file(path).items():
-            part, key = name.split("/", 1)
-            parts[part][key] = tensor.clone()
+            return json.loads(file.metadata()["facts"])
     except SafetensorError as error:
         raise UserError(f"{path} is damaged ({error}). Delete it, and the same command makes it again.") from error
 
+
+def load_survey(path: Path, options: SurveyOptions, source: Detector, preprocessing: Preprocessing) -> Survey:
+    """`source` becomes the ensemble's."""
+    parts: defaultdict[str, dict[str, Tensor]] = defaultdict(dict)
+    facts = read_facts(path)
+    for name, tensor in load_file(path).items():
+        part, key = name.split("/", 1)
+        parts[part][key] = tensor.clone()
+
     def in_order(part: str) -> list[Tensor]:
         return [parts[part][str(index)] for index in range(len(parts[part]))]
+
+    def boxes(part: str) -> list[Detections]:
+        return [Detections.from_rows(rows.numpy()) for rows in in_order(part)]
 
     heads = []
     for weights in (parts[name] for name in sorted(parts) if name.startswith("head")):
         heads.append(TokenHead(weights["reduce.weight"].shape[1], len(source.classes)).to(source.device).eval())
         heads[-1].load_state_dict(weights)
+    by_look = [source.frozen_copy() for name in parts if name.startswith("look")]
+    for index, detector in enumerate(by_look):
+        detector.load_state_dict(parts[f"look{index}"], strict=False)
     source.load_state_dict(parts["statistics"], strict=False)
     known = {key: Detections.from_rows(rows.numpy()) for key, rows in parts["known"].items()}
-    reference = [Detections.from_rows(rows.numpy()) for rows in in_order("reference")]
-    plain = [Detections.from_rows(rows.numpy()) for rows in in_order("plain")]
-    views = options.views(mirror)
-    ensemble = Ensemble(source, preprocessing, views, options.second_opinion, heads, tuple(facts["grid"]), known)
-    ensemble.labeller_knows = facts["labeller_knows"]
-    calibration = CalibrationSet(in_order("pixels"), preprocessing)
-    thresholds, has_external = np.array(facts["thresholds"], np.float32), facts["has_external"]
-    return Survey(facts["chosen"], thresholds, ensemble, calibration, reference, plain, has_external)
+    views, grid = [Augmentation(*view) for view in facts["views"]], tuple(facts["grid"])
+    plain = {name: facts[name] for name in ("labeller_knows", "threshold", "teacher_limit")}
+    ensemble = Ensemble(source, preprocessing, views, options.second_opinion, heads, grid, known, **plain)
+    ensemble.looks, ensemble.by_look = Looks(facts["looks"]), by_look
+    return Survey(
+        facts["chosen"],
+        np.array(facts["thresholds"], np.float32),
+        ensemble,
+        CalibrationSet(in_order("pixels"), preprocessing),
+        boxes("reference"),
+        boxes("plain"),
+        facts["has_external"],
+        facts["parts"],
+        CalibrationSet(in_order("source_pixels"), preprocessing),
+        boxes("source_labels"),
+        facts["training_images"],
+        facts["step"],
+    )

@@ -2,7 +2,7 @@
 
 import json
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -23,9 +23,11 @@ class Checkpoint:
     path: Path
     state: dict[str, Any]
     format_version: int
+    replaced: dict[str, Tensor] = field(default_factory=dict)  # in place of the file's
 
     def tensors(self, prefix: str) -> dict[str, Tensor]:
-        return {key.removeprefix(prefix): t for key, t in load_file(self.path).items() if key.startswith(prefix)}
+        tensors = load_file(self.path) | self.replaced
+        return {key.removeprefix(prefix): t for key, t in tensors.items() if key.startswith(prefix)}
 
 
 def require_known_format(version: int, path: Path) -> None:

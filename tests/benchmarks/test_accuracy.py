@@ -33,9 +33,9 @@ def test_the_tables_keep_tuned_pairs_apart(tmp_path, capsys):
     wanted = list(cells([case for case in CASES if case.name in ("sky", "blood")], ["dru"], [0, 1]))
     for cell, after in zip(wanted, (52, 90, 56, 80), strict=True):
         cell.folder(tmp_path).mkdir(parents=True)
-        source, export = ({"AP50": value, "AP": 20, "F1": 40} for value in (50, after))
+        source, export = ({"AP50": value, "AP": 20, "precision": 30, "F1": 40} for value in (50, after))
         (cell.folder(tmp_path) / RESULT).write_text(json.dumps(asdict(Result(source, export, export, 60))))
     show(wanted, tmp_path)
     lines = capsys.readouterr().out.splitlines()
-    assert "|  | dru | 52.0, 56.0 | 20.0, 20.0 | 40.0, 40.0 | +4.0 |  | 60 |" in lines
+    assert "|  | dru | 52.0, 56.0 | 20.0, 20.0 | 30.0, 30.0 | 40.0, 40.0 | +4.0 |  | 60 |" in lines
     assert [line for line in lines if line.startswith("Mean")] == ["Mean gain: dru +4.0.", "Mean gain: dru +35.0."]

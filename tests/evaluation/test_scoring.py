@@ -1,10 +1,14 @@
+import json
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 import pytest
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
+import hf_daod
+from hf_daod.commands.main import main
 from hf_daod.core.errors import UserError
 from hf_daod.core.records import EVERY_CLASS, Detections
 from hf_daod.data.classes import match_classes
@@ -12,14 +16,16 @@ from hf_daod.data.cleaning import clean_annotations
 from hf_daod.data.opening import open_dataset
 from hf_daod.evaluation.detection_files import read_detections
 from hf_daod.evaluation.scoring import precision_recall, score
+from tests import reference
 from tests.miniatures import Scene, save_json, write_bdd100k, write_coco, write_yolo
 
 CLASSES = ("car", "bus", "van")
 HERE, THERE, FAR = (0, 0, 20, 20), (30, 30, 60, 60), (70, 0, 90, 20)
 
 
-def truth(boxes, labels, **flags):
-    return clean_annotations(boxes, labels, None, Counter(), **flags)
+def truth(boxes, labels, difficult=None, **flags):
+    objects = clean_annotations(boxes, labels, None, Counter(), **flags)
+    return objects if difficult is None else replace(objects, difficult=np.array(difficult))
 
 
 def found(boxes=(), labels=(), scores=()):
@@ -202,3 +208,12 @@ def test_another_splits_namesake_is_another_image(tmp_path, dataset):
 def test_names_that_fit_nothing_or_twice_are_refused(tmp_path, dataset, content, message):
     with pytest.raises(UserError, match=message):
         read_detections(save_json(tmp_path / "results.json", content), dataset)
+
+
+def test_evaluate_gives_precision_and_recall_at_the_detectors_threshold(shapes, capsys):
+    main(["evaluate", "--data", str(shapes), "--model", str(reference.DETECTOR), "--json"])
+    scores, objects = json.loads(capsys.readouterr().out), sum(hf_daod.inspect(shapes).boxes.values())
+    found = sum(len(each.names) for each in hf_daod.predict(reference.DETECTOR, shapes))
+    assert scores["precision"] * found == pytest.approx(scores["recall"] * objects) and scores["threshold"] == 0.3
+    assert scores["F1"] == pytest.approx(2 / (1 / scores["precision"] + 1 / scores["recall"]))
+    assert hf_daod.evaluate(shapes, reference.DETECTOR, threshold=0.7).recall < scores["recall"]

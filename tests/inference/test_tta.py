@@ -10,8 +10,9 @@ from hf_daod.core.records import Detections
 from hf_daod.core.structures import Predictions
 from hf_daod.inference.tta import detect_augmented, detect_merged, merge
 from hf_daod.models.preprocessing import Preprocessing
-from hf_daod.pseudo_labels.constants import TEACHING_VIEWS
-from hf_daod.selection.constants import JUDGING_VIEWS
+from hf_daod.selection.views import judging_views, teaching_views
+
+TEACHING_VIEWS, JUDGING_VIEWS = teaching_views((0.87, 1.75), True), judging_views((1, 1.15), True)
 
 
 def box_finder(images):

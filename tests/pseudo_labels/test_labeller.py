@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from hf_daod.core.records import CONFIDENT, Dataset, Record
+from hf_daod.core.records import CONFIDENT, Dataset, Detections, Record
+from hf_daod.inference.tta import on_common_scale
 from hf_daod.models.preprocessing import Preprocessing, size_rule
-from hf_daod.pseudo_labels.labeller import labelled_target, on_common_scale
+from hf_daod.pseudo_labels.labeller import labelled_target
 from tests import reference
 
 
@@ -45,4 +46,5 @@ def test_rows_of_one_name_get_their_own_boxes_and_an_unreadable_one_none(tmp_pat
 
 @pytest.mark.parametrize("threshold", [0.1, 0.7])
 def test_a_labellers_threshold_lands_on_ours(threshold):
-    np.testing.assert_allclose(on_common_scale(np.array([0, threshold, 1]), threshold), [0, CONFIDENT, 1])
+    found = Detections(np.zeros((3, 4)), np.zeros(3, int), np.array([0, threshold, 1]))
+    np.testing.assert_allclose(on_common_scale(found, threshold).scores, [0, CONFIDENT, 1])

@@ -56,7 +56,7 @@ def test_tokens_are_computed_once_and_the_export_is_a_stock_model_without_them(b
     monkeypatch.setattr(FoundationModel, "tokens", lambda *given: calls.append(1) or tokens(*given))
     monkeypatch.setattr(constants, "SOURCE_HEAD_TRANSFER", 0)
     target, source = (write_labelled(tmp_path / str(first), range(first, first + 5)) for first in (0, 5))
-    options = {"teacher": {"second_opinion": backbone}, "steps": 6, "select": "last"}
+    options = {"teacher": {"second_opinion": backbone}, "steps": 6, "select": "last", "source_loss": False}
     summary = adapt("adapt", tmp_path / "run", source=source, target=target, **options)
     assert len(calls) == 10 and summary["stages"][0]["chosen"]["second_opinion"] == "used"
     exported, given = (load_file(tmp_path / "run" / name / "model.safetensors") for name in ("model", "stages/start"))
@@ -69,7 +69,7 @@ def test_tokens_are_computed_once_and_the_export_is_a_stock_model_without_them(b
 @pytest.mark.usefixtures("brief_heads")
 def test_the_detector_learns_the_source_itself_where_a_head_on_it_is_blind(backbone, tmp_path):
     target, source = write_labelled(tmp_path / "target", range(5)), write_shapes(tmp_path / "source")
-    options = {"teacher": {"second_opinion": backbone}, "steps": 2, "select": "last"}
+    options = {"teacher": {"second_opinion": backbone}, "steps": 2, "select": "last", "source_loss": False}
     summary = adapt("adapt", tmp_path / "run", source=source, target=target, **options)
     assert summary["stages"][0]["trained_on"] == ["source", "target"]
 

@@ -38,7 +38,9 @@ def parsed(command):
 @pytest.mark.parametrize(
     ("command", "message"),
     [
-        ("dru --val A --val=B", "--val is given more than once"),
+        ("dru --model A --model=B", "--model is given more than once"),
+        ("dru --val A --val=./A", "--val names A twice"),
+        ("dru --val A --val=B --val_share 0.2", "--val_share must be given with only one --val"),
         ("dru --target A --target=./A", "--target names A twice"),
         ("dru --target A --target=", "--target must be a path"),
         ("dru --target A --val_share 0.2", "--val_share needs labelled images"),
@@ -86,7 +88,7 @@ def test_targets_add_up_and_flags_replace_those_of_a_file(tmp_path, monkeypatch)
         ("dru --target T --classes [a] --val_options.split x --public", {"val_options.split", "public"}),
         ("dru --target T --config city2bdd", set()),
         ("dru --target T --dru.masked_view false --dru.mask_ratio 0.1", {"dru.mask_ratio"}),
-        ("adapt --target T --source_loss true", {"source_loss"}),
+        ("adapt --target T --source_loss false", {"source_loss"}),
         ("source_only --source S --classes [a] --select last", {"select"}),
         ("mrt --model M --source_schedule.dropout 0 --schedule.dropout 0.1", {"source_schedule.dropout"}),
     ],
@@ -156,12 +158,13 @@ def test_of_many_classes_only_the_highest_are_logged():
     ],
 )
 def test_the_card_credits_only_what_shaped_the_export(selection, headline, adabn):
-    summary = dict.fromkeys(("recipe", "threshold", "skipped_steps", "unreadable_images"), 0) | {
+    summary = dict.fromkeys(("recipe", "threshold", "nms", "skipped_steps", "unreadable_images"), 0) | {
         "method": {"title": "DRU", "changes": []},
         "detector": {"title": "RT-DETR"},
         "settings": {},
         "data": {"target": {"name": "fog", "format": "folder", "images": 4, "problems": {}}},
         "changed_inputs": [],
+        "further_scores": {},
         "stages": [{"name": "dru", "steps": 4, "chosen": {"norms": "stem"}}],
         "steps": 4,
         "selection": {"is_source": False} | selection,

@@ -13,7 +13,6 @@ from hf_daod.core.structures import Predictions
 from hf_daod.data.opening import open_dataset
 from hf_daod.inference.tta import Augmentation, allowed_views
 from hf_daod.models.preprocessing import Preprocessing, size_rule
-from hf_daod.pseudo_labels.constants import TEACHING_VIEWS
 from hf_daod.recipe.catalog import load_recipe
 from hf_daod.recipe.demo.scenes import CLASSES as DEMO_CLASSES
 from hf_daod.recipe.parsing import PRESETS, parse
@@ -21,7 +20,6 @@ from hf_daod.runs.inputs.mirroring import handed_names, mirrors_by_answers, mirr
 from hf_daod.runs.migrations import migrated_record
 from hf_daod.runs.record import RunRecord
 from hf_daod.selection import calibration_set
-from hf_daod.selection.constants import JUDGING_VIEWS
 from tests import miniatures, reference
 from tests.runs import adapt
 
@@ -69,8 +67,8 @@ def test_a_detector_that_tells_sides_apart_is_found_out(tmp_path, sees_sides):
 
 
 def test_views_without_mirroring_keep_their_scales_once():
-    assert [allowed_views(views, True) for views in (TEACHING_VIEWS, JUDGING_VIEWS)] == [TEACHING_VIEWS, JUDGING_VIEWS]
     views = (Augmentation(), Augmentation(1, True), Augmentation(1.2, True))
+    assert allowed_views(views, True) == views
     assert allowed_views(views, False) == (Augmentation(), Augmentation(1.2))
 
 
@@ -89,10 +87,12 @@ def test_a_run_on_arrows_mirrors_nothing_and_tells_what_is_wrong_with_its_data(t
     make_sample, detect = loader.make_sample, calibration_set.detect_augmented
 
     def watch(function, position, attribute):
-        return lambda *given: mirrored.append(getattr(given[position], attribute)) or function(*given)
+        return lambda *given, **named: (
+            mirrored.append(getattr((*given, *named.values())[position], attribute)) or function(*given, **named)
+        )
 
     monkeypatch.setattr(loader, "make_sample", watch(make_sample, 1, "mirror"))
-    for module in ("selection.calibration_set", "inference.tta"):
+    for module in ("selection.calibration_set", "pseudo_labels.ensemble", "inference.tta"):
         monkeypatch.setattr(f"hf_daod.{module}.detect_augmented", watch(detect, 2, "mirrored"))
     options = {"source": data, "target": target, "val": data, "stages": "source_only+teaching", "steps": 2}
     options |= {"model": reference.DETECTOR, "image_size": 8, "evaluate_every": 0}

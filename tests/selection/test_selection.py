@@ -3,6 +3,7 @@
 import json
 import math
 import shutil
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -15,10 +16,10 @@ import hf_daod
 from hf_daod.data.opening import open_dataset
 from hf_daod.models.preprocessing import Preprocessing, size_rule
 from hf_daod.models.storage import save_model
-from hf_daod.selection.adabn import flip_consistency
+from hf_daod.selection.consistency import flip_consistency
 from hf_daod.selection.judge import Judge, Verdict
 from hf_daod.selection.selector import Selector
-from hf_daod.selection.survey import SurveyOptions, take_survey
+from hf_daod.selection.survey import SurveyOptions, Surveyor
 from tests import reference
 from tests.runs import WITHOUT_NETWORK
 from tests.training.shapes import write_labelled, write_unlabelled
@@ -46,7 +47,7 @@ def darkened(original, folder):
 
 def survey_of(folder, detector=None, **options):
     datasets = {"target": open_dataset(folder, labels=False)}
-    return take_survey(SurveyOptions(**options), detector or reference.detector(), PREPROCESSING, datasets, 512, 0)
+    return Surveyor(SurveyOptions(**options), detector or reference.detector(), PREPROCESSING, datasets, 512).take()
 
 
 def selector_of(survey):
@@ -66,18 +67,15 @@ def exports_the_source(output):
 
 
 @pytest.fixture(scope="module")
-def survey(shapes, tmp_path_factory):
-    """Each image three times, for enough boxes of a class to miss it."""
-    folder = tmp_path_factory.mktemp("thrice")
-    for copy in "abc":
-        shutil.copytree(shapes / "images", folder / copy)
-    return survey_of(folder)
+def survey(tmp_path_factory):
+    """With enough boxes of a class to miss it."""
+    return survey_of(write_labelled(tmp_path_factory.mktemp("data") / "shapes", range(0, 108, 3)))
 
 
 def test_finding_nothing_is_not_consistent(survey):
     images = survey.calibration
-    assert flip_consistency(with_class_bias(-8.0), images) == (0, 0)
-    assert min(flip_consistency(reference.detector(), images)) > 0.2
+    assert flip_consistency(partial(images.detect, with_class_bias(-8.0)), 3) == (0, 0)
+    assert min(flip_consistency(partial(images.detect, reference.detector()), 3)) > 0.2
 
 
 def with_box_sides(factor):

@@ -78,6 +78,7 @@ def _notes(detector: Detector, preprocessing: Preprocessing, size: Size, is_soft
         "classes": detector.classes,
         "scores": "softmax" if is_softmax else "sigmoid",
         "threshold": detector.threshold,
+        "nms": detector.nms,
         "preprocessing": {
             "height": size[0],
             "width": size[1],

@@ -58,4 +58,6 @@ def run_demo(given: Recipe, argv: Sequence[str]) -> dict[str, Any]:
         run(replace(source, source=clear, val=clear, output=str(output / "source")))
         logger.info("Now it adapts to the foggy scenes, without their labels.")
         settings["model"] = str(output / "source" / "model")
+        if "source" in replace(given, model="MODEL", source="DATA").plan()[-1].streams:  # it can keep the clear scenes
+            settings |= {"source": clear, "val": [foggy, clear]}
     return run(_configure(type(given), settings, argv))

@@ -17,7 +17,7 @@ from hf_daod.core.structures import Images
 from hf_daod.data.classes import MatchedDataset
 from hf_daod.data.images.decoding import UnreadableImage
 from hf_daod.data.indexed import IndexedDataset
-from hf_daod.inference.predictor import best_classes, in_batches
+from hf_daod.inference.predictor import best_classes, in_batches, unsuppressed
 from hf_daod.models.detector import Detector
 from hf_daod.models.preprocessing import Preprocessing
 
@@ -67,7 +67,8 @@ def find_objects(detector: Detector, preprocessing: Preprocessing, samples: Sequ
     def find(images: Images) -> Iterator[Finding]:
         output = detector(images)
         for found, features in zip(best_classes(output.predictions), output.queries.cpu().numpy(), strict=True):
-            kept = found.scores > detector.threshold
+            kept = np.arange(len(found)) if detector.nms is None else unsuppressed(found, detector.nms)
+            kept = kept[found.scores[kept] > detector.threshold]
             yield Finding(found.boxes[kept], found.labels[kept], found.scores[kept], features[kept])
 
     return in_batches(find, [sample.pixels for sample in samples], preprocessing, detector.device)

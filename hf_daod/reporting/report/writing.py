@@ -46,7 +46,7 @@ def write_report(
     samples = {
         _DOMAINS[role]: take_samples(dataset, preprocessing, count, after.device)
         for role, dataset in datasets.items()
-        if _DOMAINS[role] in ("source", shown)
+        if _DOMAINS.get(role) in ("source", shown)
     }
     findings = {
         title: {domain: find_objects(detector, preprocessing, own) for domain, own in samples.items()}

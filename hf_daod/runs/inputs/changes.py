@@ -33,7 +33,7 @@ def follow_inputs(
     record.inputs |= {role: own for role, own in now.items() if role not in pinned}
     for role in (role for role in changed if role not in pinned):
         logger.warning("%s. The run goes on with it as it is now.", changed[role])
-        if role == "val":  # scores before and after must be of the same images
+        if role.startswith("val"):  # scores before and after must be of the same images
             for result in record.results.values():
                 result.pop("scores", None)
         elif role not in record.changed_inputs:

@@ -33,6 +33,11 @@ logger = logging.getLogger(__name__)
 _IMAGES_FOR_USUAL_SIZE = 9
 _SHARED_IMAGES_LOGGED = 3
 ROLES = ("source", "target", "val")
+REPEATABLE = ("target", "val")
+_WITHOUT_LABELS = {
+    "source": "Give unlabelled images of the old domain as a further --target, and the export keeps them too.",
+    "val": "Only --target may be a bare folder of images, or video.",
+}
 NO_OBJECTS: Mapping[str, Any] = MappingProxyType({})
 
 
@@ -42,8 +47,8 @@ class InputOptions:
     """Labelled images: a file, a folder or hf://datasets/ORG/NAME."""
     target: str | list[str] | None = None
     """Images or video of the new domain. Their labels, if any, are never used. Repeatable."""
-    val: str | None = None
-    """Labelled images to report on, never to decide on."""
+    val: str | list[str] | None = None
+    """Labelled images to report on, never to decide on. Repeatable, as for the new domain and the old one."""
     val_share: float | None = None
     """Report on only this share of --val, or of --source without one, and keep it out of training. Such as 0.2."""
     val_seed: int = 0
@@ -63,16 +68,18 @@ class InputOptions:
     """The classes to score. By default all that the detector and --val share."""
 
     def __post_init__(self) -> None:
-        if isinstance(self.target, list):
-            require(bool(self.target) and all(self.target), "target", "a path, not empty")
-            places = [os.path.realpath(os.path.expanduser(each)) for each in self.target]
-            for repeat in (each for each, place in zip(self.target, places, strict=True) if places.count(place) > 1):
-                raise UserError(f"--target names {repeat} twice. Give it once.")
-            if len(self.target) == 1:  # the same run as with no list
-                object.__setattr__(self, "target", self.target[0])
+        for role in (role for role in REPEATABLE if isinstance(getattr(self, role), list)):
+            given = getattr(self, role)
+            require(bool(given) and all(given), role, "a path, not empty")
+            places = [os.path.realpath(os.path.expanduser(each)) for each in given]
+            for repeat in (each for each, place in zip(given, places, strict=True) if places.count(place) > 1):
+                raise UserError(f"--{role} names {repeat} twice. Give it once.")
+            if len(given) == 1:  # the same run as with no list
+                object.__setattr__(self, role, given[0])
         if self.labeller is not None and self.pseudo_labels is not None:
             raise UserError("Give --labeller or --pseudo_labels, not both.")
         check_share(self.val_share)
+        require(self.val_share is None or not isinstance(self.val, list), "val_share", "given with only one --val")
         if self.val_share is not None and self.val is None:
             if self.source is None:
                 raise UserError("--val_share needs labelled images to take it from. Give them as --val.")
@@ -91,7 +98,7 @@ def _open(inputs: InputOptions, role: str, location: str, objects: Mapping[str, 
     try:
         dataset = open_dataset(given_as(location, objects), options, purpose=purpose, labels=role != "target")
         if role != "target" and not dataset.classes:
-            raise UserError(f"{location} has no labels. Only --target may be a bare folder of images, or video.")
+            raise UserError(f"{location} has no labels. {_WITHOUT_LABELS[role]}")
         check_images(dataset)
     except UserError as error:
         # Readers name their options as the commands with one dataset have them.
@@ -103,7 +110,7 @@ def _open(inputs: InputOptions, role: str, location: str, objects: Mapping[str, 
 
 
 def open_data(inputs: InputOptions, objects: Mapping[str, Any] = NO_OBJECTS) -> dict[str, Dataset]:
-    """By flag: "source", "target" and "val", where given. The target is opened without its labels.
+    """By flag: "source", "target" and "val", where given, and any "val 2" and so on. The target has no labels.
 
     `objects` has the `datasets` objects that locations stand for.
     """
@@ -118,7 +125,8 @@ def open_data(inputs: InputOptions, objects: Mapping[str, Any] = NO_OBJECTS) -> 
                 held_out.removed_from(part) if location == inputs.val or shared_images(pool, part) else part
                 for location, part in zip(inputs.locations(role), parts[role], strict=True)
             ]
-    return {role: join(own) for role, own in parts.items() if own}
+    further = {f"val {number}": each for number, each in enumerate(parts["val"][1:], 2)}
+    return {role: join(own if role != "val" else own[:1]) for role, own in parts.items() if own} | further
 
 
 def with_classes(inputs: InputOptions, datasets: dict[str, Dataset], classes: tuple[str, ...]) -> dict[str, Dataset]:
@@ -143,9 +151,8 @@ def source_classes(inputs: InputOptions, source: Dataset) -> tuple[str, ...]:
 
 def leaked_images(datasets: Mapping[str, Dataset]) -> list[str]:
     """Tell and give the names of the images of --val that --source has too."""
-    if "val" not in datasets or "source" not in datasets:
-        return []
-    names = [name for name, _ in shared_images(datasets["val"], datasets["source"])]
+    vals = [own for role, own in datasets.items() if role.startswith("val") and "source" in datasets]
+    names = [name for val in vals for name, _ in shared_images(val, datasets["source"])]
     if names:
         told = describe_problem("Images of --val that --source has too", len(names), names[:_SHARED_IMAGES_LOGGED])
         logger.warning("%s. The run learns from their labels, so its scores will be too high.", told)

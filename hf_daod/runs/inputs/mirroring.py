@@ -12,7 +12,8 @@ from hf_daod.core.records import Dataset, Detections
 from hf_daod.inference.tta import SAME_OBJECT, Augmentation, overlaps, suppressed
 from hf_daod.models.detector import Detector
 from hf_daod.models.preprocessing import Preprocessing
-from hf_daod.selection.calibration_set import CalibrationSet, draw_samples
+from hf_daod.selection.calibration_set import CalibrationSet
+from hf_daod.selection.sampling import draw_samples
 
 logger = logging.getLogger(__name__)
 
