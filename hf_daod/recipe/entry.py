@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch.distributed
@@ -10,6 +11,7 @@ import torch.distributed
 from hf_daod.core.terminal import as_command, show_log
 from hf_daod.recipe.catalog import load_recipe
 from hf_daod.recipe.config import Recipe
+from hf_daod.recipe.config_files import read_settings
 from hf_daod.recipe.demo.demo_run import run_demo
 from hf_daod.recipe.idle_options import warn_of_idle_options
 from hf_daod.recipe.parsing import option_flags, parse, parse_presets
@@ -50,4 +52,7 @@ def adapt(
     options, objects = with_stand_ins(options)
     configs = [config] if isinstance(config, str | os.PathLike) else config
     argv = [*(f"--config={os.fspath(each)}" for each in configs), *option_flags(options)]
-    return _start(recipe or unnamed_recipe(options.get("output"), configs), argv, objects)
+    if recipe is None:
+        given = [*(read_settings(Path(each)) for each in configs if os.path.isfile(each)), options]
+        recipe = unnamed_recipe(next((own["output"] for own in reversed(given) if own.get("output")), None))
+    return _start(recipe, argv, objects)

@@ -38,7 +38,7 @@ from hf_daod.runs.summary import stage_before, summarise
 logger = logging.getLogger(__name__)
 
 
-def _hand_over(recipe: Recipe, stages: Stages, setup: dict[str, Any], leaked: list[str]) -> None:
+def _hand_over(recipe: Recipe, stages: Stages, setup: dict[str, Any], leaked: dict[str, list[str]]) -> None:
     first, folder, datasets = stage_before(stages.recipe, stages.record), stages.folder, stages.datasets
     after, preprocessing = stages.load(last := list(stages.record.steps)[-1])
     method = describe_method(recipe, stages.record.results[last]["chosen"])

@@ -29,17 +29,18 @@ def old_domain_note(summary: Mapping[str, Any]) -> str:
     """A sentence if nothing has kept the export from losing the domain that it came from."""
     if not is_adapted(summary) or (summary["keeps_source"] and summary["selection"]["mode"] == "auto"):
         return ""
-    return "The old domain was not checked, and the export may have lost it. adapt keeps it if it is given --source."
+    remedy = " adapt keeps it if it is given --source." * ("source" not in summary["data"])
+    return f"The old domain was not checked, and the export may have lost it.{remedy}"
 
 
 def further_scores(summary: Mapping[str, Any]) -> dict[str, str]:
     """On each --val but the first."""
-    return {
-        f"AP50 on {summary['data'][role]['name']} ({role})": ", ".join(
-            f"{scores['AP50']:.1f} {moment}" for moment, scores in own.items() if scores
-        )
-        for role, own in summary["further_scores"].items()
-    }
+    rows = {}
+    for role, own in summary["further_scores"].items():
+        scores = ", ".join(f"{own[moment]['AP50']:.1f} {moment}" for moment in ("before", "after") if own[moment])
+        leaks = f". The source has {own['images_in_source']:,} of its images too" * bool(own["images_in_source"])
+        rows[f"AP50 on {summary['data'][role]['name']} ({role})"] = scores + leaks
+    return rows
 
 
 def headline(summary: Mapping[str, Any]) -> str:
@@ -84,7 +85,7 @@ def overview(summary: Mapping[str, Any]) -> dict[str, str]:
         rows["Target images model-labelled by"] = labeller
     rows["Detection threshold"] = f"{summary['threshold']:g}"
     if summary["nms"]:
-        rows["Duplicates"] = f"removed by non-maximum suppression at an IoU of {summary['nms']:g}, in all scores too"
+        rows["Duplicates"] = f"removed by non-maximum suppression at an IoU of {summary['nms']:g}, also for its scores"
     for title, key in (("Steps skipped as not finite", "skipped_steps"), ("Unreadable images", "unreadable_images")):
         if summary[key]:
             rows[title] = f"{summary[key]:,}"

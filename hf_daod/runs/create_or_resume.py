@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Collection
+from dataclasses import asdict
 
 import torch
 
@@ -16,11 +17,13 @@ from hf_daod.runs.inputs.datasets import source_classes, usual_image_size, with_
 from hf_daod.runs.inputs.detector import first_detector
 from hf_daod.runs.inputs.mirroring import mirrors_by_answers, mirrors_by_names
 from hf_daod.runs.lengths import epoch_steps
+from hf_daod.runs.migrations import migrate_files
 from hf_daod.runs.options import RunOptions
 from hf_daod.runs.own_files import OwnFiles
 from hf_daod.runs.plan import Scale
 from hf_daod.runs.record import RunRecord
 from hf_daod.runs.stages import export
+from hf_daod.training.checkpoints import FORMAT_VERSION
 from hf_daod.training.learner import explaining_memory
 
 
@@ -63,6 +66,7 @@ def begin_or_continue(
 ) -> RunRecord:
     """`unwatched` are the flags of inputs that hold the run's own files, and so change with it."""
     record, own = RunRecord.read(folder), OwnFiles(folder)
+    stored = asdict(record) if record else {}
     own.remove_drafts()
     prints = {role: fingerprints.of_dataset(dataset) for role, dataset in datasets.items()}
     prints |= fingerprints.of_files(recipe.model, recipe.pseudo_labels, recipe.labeller)
@@ -72,11 +76,12 @@ def begin_or_continue(
         follow_inputs(record, prints, datasets, folder)
         if record.trained_to_the_end and folder.summary.exists():
             return record
-        record.migrate(folder)
+        migrate_files(folder, stored)
+        record.format_version = FORMAT_VERSION
         own.vacate(folder.summary)  # it marks a finished run
     else:
         if record:
-            record.migrate(folder)
+            migrate_files(folder, stored)
         record = _begin(recipe, datasets, steps, folder, device)
         record.inputs = prints
     record.write(folder)

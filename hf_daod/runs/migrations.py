@@ -7,7 +7,7 @@ import json
 import logging
 import os
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import astuple, replace
 from pathlib import Path
@@ -85,7 +85,7 @@ def migrated_record(record: dict[str, Any]) -> dict[str, Any]:
 def migrate_files(folder: RunFolder, record: Mapping[str, Any]) -> None:
     if record["format_version"] == 1 and not folder.ledger.exists():
         _give_ledger(folder)
-    for stage in record["horizon"]:
+    for stage in record["steps"]:
         if record["format_version"] == 2 and (path := folder.survey(stage)).exists():
             facts = _survey_facts_of_2(record, stage) | read_facts(path)
             with atomic(path) as draft:
@@ -98,7 +98,7 @@ def _survey_facts_of_2(record: Mapping[str, Any], stage: str) -> dict[str, Any]:
     views = views if by_flag(record["requested"]).get("teacher.tta") else views[:1]
     return {
         "views": list(map(astuple, allowed_views(views, record["mirror"]))),
-        "training_images": record["horizon"][stage] * record["requested"]["batch_size"],
+        "training_images": record["steps"][stage] * record["requested"]["batch_size"],
     } | {"looks": [], "parts": {}, "step": 0, "threshold": CONFIDENT, "teacher_limit": None}
 
 
@@ -143,12 +143,12 @@ def migrated_checkpoint(checkpoint: Checkpoint, datasets: Mapping[str, Dataset])
     return replace(checkpoint, state=state)
 
 
-def unnamed_recipe(output: str | os.PathLike | None, configs: Sequence[str | os.PathLike]) -> str:
-    """What `hf_daod.adapt` runs when it is given no recipe. That was `dru` for a run begun before format 3."""
-    own_configs = (Path(each).parent for each in configs if Path(each) == RunFolder(Path(each).parent).config)
-    for folder in [Path(output).expanduser()] if output else own_configs:
-        with suppress(OSError, ValueError, KeyError, TypeError):  # the run says what is wrong with it
-            record = json.loads(RunFolder(folder).record.read_bytes())
-            if record["recipe"] == "dru" and (record["format_version"] < 3 or record["kept_defaults"]):
-                return "dru"
+def unnamed_recipe(output: str | os.PathLike | None) -> str:
+    """What `hf_daod.adapt` runs when it is given no recipe. That was `dru` for a run that trained before format 3."""
+    folder = RunFolder(Path(output or "runs/dru").expanduser())
+    with suppress(OSError, ValueError, KeyError, TypeError):  # the run says what is wrong with it
+        record = json.loads(folder.record.read_bytes())
+        has_trained = "dru" in record["results"] or any(folder.checkpoints.glob("step-*"))
+        if record["recipe"] == "dru" and has_trained and (record["format_version"] < 3 or record["kept_defaults"]):
+            return "dru"
     return "adapt"

@@ -18,7 +18,7 @@ from hf_daod.core.files import write_text
 from hf_daod.core.run_folder import START, RunFolder
 from hf_daod.reporting.facts import by_flag
 from hf_daod.runs.inputs.fingerprints import Fingerprint
-from hf_daod.runs.migrations import migrate_files, migrated_record
+from hf_daod.runs.migrations import migrated_record
 from hf_daod.runs.options import LOCATIONS, RunOptions
 from hf_daod.runs.own_files import OwnFiles
 from hf_daod.runs.plan import FollowsScale, Scale
@@ -94,11 +94,6 @@ class RunRecord:
     def write(self, folder: RunFolder) -> None:
         write_text(folder.record, json.dumps(asdict(self), indent=1))
 
-    def migrate(self, folder: RunFolder) -> None:
-        """Before anything in the folder is replaced."""
-        migrate_files(folder, vars(self))
-        self.format_version = FORMAT_VERSION
-
     def write_config(self, folder: RunFolder, recipe: RunOptions) -> None:
         text = yaml.safe_dump(settings_of(self.resolve(recipe)), sort_keys=False, allow_unicode=True)
         with OwnFiles(folder).writing() as draft:
@@ -136,10 +131,12 @@ class RunRecord:
         """Refuse a command that describes another run. One that asks for more steps lengthens the last stage."""
         then, now = by_flag(self.requested), by_flag(settings_of(recipe))
         resolved = by_flag(self.resolved) | {"mirror": self.mirror}
+        idle = [name for name, own in recipe.schedules().items() if all(own is not s.schedule for s in recipe.plan())]
         differences = [
             f"--{flag} was {json.dumps(then[flag])} and is now {json.dumps(value)}"
             for flag, value in now.items()
-            if flag in then and flag not in FREE_OPTIONS and value not in (then[flag], resolved.get(flag, then[flag]))
+            if flag in then and flag.partition(".")[0] not in {*FREE_OPTIONS, *idle}
+            if value not in (then[flag], resolved.get(flag, then[flag]))
         ]
         if recipe.name != self.recipe:
             differences = [f"its recipe was {self.recipe} and is now {recipe.name}"]

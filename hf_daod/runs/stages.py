@@ -52,6 +52,10 @@ def _under_new_survey(checkpoint: Checkpoint, method: Method) -> Checkpoint:
     """A trial's norms give way to those that `method` has just taken, and its choice is judged again."""
     norms = {f"method/{name}": own.clone() for name, own in method.named_buffers() if ".running_" in name}
     choice = checkpoint.state.get("selector")
+    if choice and choice["chosen_step"] is not None:
+        norms |= {
+            f"selected/{name}": own.clone() for name, own in method.exported.named_buffers() if ".running_" in name
+        }
     state = checkpoint.state | {"selector": choice and {"chosen_step": choice["chosen_step"]}}
     return replace(checkpoint, state=state, replaced=norms)
 

@@ -71,9 +71,9 @@ def summarise(
     method: dict[str, Any],
     setup: dict[str, Any],
     export: Detector,
-    leaked: list[str],
+    leaked: dict[str, list[str]],
 ) -> dict[str, Any]:
-    """`leaked` names the images of --val that --source has too."""
+    """`leaked` names the images of each --val that --source has too."""
     last, before = record.results[list(record.steps)[-1]], stage_before(recipe, record)
     stages = [
         {"name": name, "scores": own.get("scores")} | {key: own[key] for key in ("steps", "trained_on", "chosen")}
@@ -94,7 +94,11 @@ def summarise(
         "steps": sum(stage["steps"] for stage in stages),
         "scores": {"before": record.results[before].get("scores") if before else None, "after": last.get("scores")},
         "further_scores": {
-            role: {"before": record.results[before]["further_scores"][role] if before else None, "after": own}
+            role: {
+                "before": record.results[before]["further_scores"][role] if before else None,
+                "after": own,
+                "images_in_source": len(leaked[role]),
+            }
             for role, own in last["further_scores"].items()
         },
         "keeps_source": last["keeps_source"],
@@ -104,7 +108,7 @@ def summarise(
         "classes": record.classes,
         "data": {role: _described(dataset) for role, dataset in datasets.items()},
         "changed_inputs": record.changed_inputs,
-        "val_images_in_source": {"count": len(leaked), "files": leaked[:FILES_NAMED]},
+        "val_images_in_source": {"count": len(leaked["val"]), "files": leaked["val"][:FILES_NAMED]},
         "skipped_steps": last["incidents"]["skipped_steps"],
         "unreadable_images": len(last["incidents"]["unreadable"]),
         "settings": public_settings(recipe),

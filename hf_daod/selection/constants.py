@@ -17,7 +17,8 @@ SILENCE = 0.15  # squared score an image, added to the total so that finding not
 
 # Test-time augmentation. No view is a crop: those shrink the boxes of a detector that was not trained on crops.
 SCALES = (1, 0.87, 1.15, 1.4, 1.75)  # in the order in which they are tried
-SCALE_IMAGES = 32  # that they are tried on
+SCALE_IMAGES, SCALE_BOXES = 32, 100  # that they are tried on, at least
+SCALE_GAIN = 0.1  # in flip consistency. Where enlarging helps DETR it is 0.14, and where it harms it reaches 0.07.
 LEAST_CONSISTENCY_WHEN_ENLARGED = 0.5  # as a share. The demo's detector keeps a third, and the tuning sets' nearly all.
 LARGEST_SIDE = 1000  # pixels of a view's short side. Detectors are trained on no more, and memory would run out.
 

@@ -33,9 +33,9 @@ from hf_daod.pseudo_labels.thresholds import class_thresholds
 from hf_daod.selection.adabn import choose_norms_by_look
 from hf_daod.selection.calibration_set import CalibrationSet
 from hf_daod.selection.consistency import flip_consistency
-from hf_daod.selection.constants import SCALE_IMAGES
+from hf_daod.selection.constants import SCALE_BOXES, SCALE_IMAGES
 from hf_daod.selection.sampling import TargetSample, calibration_size, draw_samples, part_size
-from hf_daod.selection.views import bears_mosaics, judging_views, teaching_views, try_scales
+from hf_daod.selection.views import bears_mosaics, judging_views, suited_scales, teaching_views, try_scales
 
 logger = logging.getLogger(__name__)
 
@@ -129,8 +129,10 @@ class Surveyor:
     keeps_source: bool = False  # the export must do as well as before on the source
     labeller_knows: Sequence[bool] = ()  # by class, where the target's external labels are a labeller's
 
-    def _draw(self, dataset: Dataset, count: int) -> Iterator[Sample]:
-        return draw_samples(dataset, self.preprocessing, count, self.seed, (self.reading_seed, self.training_images))
+    def _draw(self, dataset: Dataset, count: int, among: int = 1) -> Iterator[Sample]:
+        """`among` datasets share what training reads."""
+        reading = self.reading_seed, self.training_images // among
+        return draw_samples(dataset, self.preprocessing, count, self.seed, reading)
 
     def _images(self, samples: Sequence[Sample]) -> CalibrationSet:
         return CalibrationSet([sample.pixels for sample in samples], self.preprocessing)
@@ -146,8 +148,9 @@ class Surveyor:
             most = min(
                 most, images_that_fit(backbone, patch_grid([each.size for each in first[: calibration_size(images)]]))
             )
-        share = max(1, min(part_size(images), most // (2 * len(target.targets()) or 1)))
-        targets = {own.name: self._draw(own, share) for own in target.targets()}
+        several = target.targets()
+        share = max(1, min(part_size(images), most // (2 * len(several) or 1)))
+        targets = {own.name: self._draw(own, share, len(several)) for own in several}
         return TargetSample.of(first, targets, images, most), samples if is_small else iter(())
 
     def _ensemble(self, drawn: TargetSample) -> tuple[dict[str, Any], Ensemble]:
@@ -162,14 +165,14 @@ class Surveyor:
         ensemble = Ensemble(start, self.preprocessing, [Augmentation()], options.second_opinion, grid=grid)
         return chosen, replace(ensemble, looks=drawn.looks, by_look=by_look)
 
-    def _try_scales(self, ensemble: Ensemble, samples: Sequence[Sample]) -> dict[float, float]:
-        pixels, classes = [sample.pixels for sample in samples[:SCALE_IMAGES]], len(self.source.classes)
+    def _try_scales(
+        self, ensemble: Ensemble, pixels: Sequence[Tensor], plain: Sequence[Detections]
+    ) -> dict[float, float]:
+        boxes = np.cumsum([len(each.above(self.source.threshold)) for each in plain])
+        pixels, classes = pixels[: max(SCALE_IMAGES, int(boxes.searchsorted(SCALE_BOXES)))], len(self.source.classes)
         detect = partial(ensemble.detect_in_view, pixels)
         side = max(min(image.shape[1:]) for image in pixels)
         return try_scales(lambda scale: mean(flip_consistency(detect, classes, self.mirror, scale)), side)
-
-    def _source_samples(self, count: int) -> Iterator[Sample]:
-        return self._draw(self.datasets["source"], count) if "source" in self.datasets else iter(())
 
     def take(self) -> Survey:
         logger.info("Looking at the target images before training.")
@@ -178,31 +181,34 @@ class Surveyor:
         drawn, others = self._draw_target(backbone)
         chosen, ensemble = self._ensemble(drawn)
         calibration, fitting, scales = drawn.at(drawn.calibration), None, [1.0]
+        images = self._images(calibration)
+        plain = ensemble.detect_in_view(images.pixels, Augmentation())
         if self.options.tta:
-            tried = self._try_scales(ensemble, calibration)
-            scales = list(tried)[:2]
+            tried = self._try_scales(ensemble, images.pixels, plain)
+            scales = suited_scales(tried)
             chosen |= {"scales": scales, "bears_mosaics": bears_mosaics(tried)}
             chosen["consistency_by_scale"] = {str(scale): round(value, 2) for scale, value in tried.items()}
             ensemble.views = teaching_views(scales, self.mirror)
         if votes := self.options.tta or backbone is not None:  # the papers' teacher has no ensemble
             ensemble.labeller_knows, ensemble.threshold = self.labeller_knows, self.source.default_threshold
+        most = min(MOST_SOURCE_IMAGES, self.training_images)
+        labelled = self._draw(self.datasets["source"], most) if "source" in self.datasets else iter(())
+        kept = list(itertools.islice(labelled, 2 * part_size(self.training_images) * self.keeps_source))
         if backbone is not None:
             chosen["backbone_type"] = backbone.model_type
-            labelled = self._source_samples(min(MOST_SOURCE_IMAGES, self.training_images))
-            fitting = ensemble.fit_heads(backbone, drawn.samples, labelled)
+            fitting = ensemble.fit_heads(backbone, drawn.samples, itertools.chain(kept, labelled))
         found = ensemble.label_ahead(calibration) if fitting is None else fitting.labels
         if votes:
             ensemble.label_ahead(
                 each for each in itertools.chain(drawn.samples, others) if image_key(each.pixels) not in ensemble.known
             )
-        kept = list(self._source_samples(2 * part_size(self.training_images))) if self.keeps_source else []
         return Survey(
             chosen | {"second_opinion": outcome},
             class_thresholds(found, len(self.source.classes)),
             ensemble,
-            self._images(calibration),
+            images,
             _reference(ensemble, judging_views(scales, self.mirror), drawn, fitting, self.options),
-            ensemble.detect_in_view([sample.pixels for sample in calibration], Augmentation()),
+            plain,
             any(len(sample.objects) for sample in calibration),
             drawn.parts(),
             self._images(kept),

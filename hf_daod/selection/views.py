@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 
 from hf_daod.inference.tta import Augmentation, allowed_views
-from hf_daod.selection.constants import LARGEST_SIDE, LEAST_CONSISTENCY_WHEN_ENLARGED, SCALES
+from hf_daod.selection.constants import LARGEST_SIDE, LEAST_CONSISTENCY_WHEN_ENLARGED, SCALE_GAIN, SCALES
 
 
 def try_scales(consistency: Callable[[float], float], short_side: int) -> dict[float, float]:
@@ -18,17 +18,30 @@ def try_scales(consistency: Callable[[float], float], short_side: int) -> dict[f
     return dict(sorted(values.items(), key=lambda item: -item[1]))
 
 
+def suited_scales(consistencies: Mapping[float, float]) -> list[float]:
+    """The best two if one is clearly ahead of 1. Otherwise 1, and those of its neighbours that aren't clearly behind.
+
+    A small lead is no evidence: enlarged clutter gives false boxes that the mirror image repeats too.
+    """
+    if max(consistencies.values()) >= consistencies[1] + SCALE_GAIN:
+        return list(consistencies)[:2]
+    return [scale for scale in SCALES[:3] if consistencies.get(scale, -1) > consistencies[1] - SCALE_GAIN]
+
+
 def bears_mosaics(consistencies: Mapping[float, float]) -> bool:
     """A detector that breaks down on a slightly enlarged image knows one layout, and mosaics would spoil it."""
     return consistencies.get(SCALES[2], 1) >= LEAST_CONSISTENCY_WHEN_ENLARGED * consistencies[1]
 
 
 def teaching_views(scales: Sequence[float], mirror: bool) -> tuple[Augmentation, ...]:
-    return allowed_views([Augmentation(scale, mirrored) for scale in scales for mirrored in (False, True)], mirror)
+    """Up to four, of up to three scales."""
+    first, second, last = scales[0], scales[:2][-1], scales[-1]
+    views = ((first, False), (first, True), (second, False), (last, True))
+    return allowed_views([Augmentation(*view) for view in views], mirror)
 
 
 def judging_views(scales: Sequence[float], mirror: bool) -> tuple[Augmentation, ...]:
     """None of them teaches. Each shifts objects against the backbone's stride, so its errors are partly its own."""
-    best, between = scales[0], (scales[0] * scales[-1]) ** 0.5
-    views = ((0.97 * best, True), (0.94 * best, False), (0.99 * between, True), (0.96 * between, False))
+    first, second, last = ((scales[0] * scale) ** 0.5 for scale in (scales[0], scales[:2][-1], scales[-1]))
+    views = ((0.97 * first, True), (0.94 * first, False), (0.99 * second, True), (0.96 * last, False))
     return allowed_views([Augmentation(*view) for view in views], mirror)

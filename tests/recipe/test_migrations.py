@@ -1,6 +1,7 @@
 """Runs that the releases of formats 1 and 2 stored: of each, a half-done `dru` and a finished `mrt`."""
 
 import json
+import shutil
 import tarfile
 from dataclasses import asdict
 from pathlib import Path
@@ -104,3 +105,10 @@ def test_format_2s_finished_mrt_opens_unchanged_and_lengthens_without_mrts_parts
     assert [(stage["name"], stage["steps"]) for stage in longer["stages"]] == [("teaching", 5)]
     assert steps(run)[-1].keys() == steps(run)[1].keys() and "--mae.enabled false" in longer["method"]["changes"]
     assert not (run / "model/README.new.md").exists()
+
+
+def test_a_format_2_run_that_never_trained_gives_way_to_adapt(tmp_path):
+    root = unpacked(2, tmp_path)
+    shutil.rmtree(root / "half-done/checkpoints")
+    options = command(root, "half-done") | {"teacher": {"second_opinion": "none"}}
+    assert [hf_daod.adapt(steps=length, **options)["recipe"] for length in (1, 2)] == ["adapt", "adapt"]

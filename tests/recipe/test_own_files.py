@@ -94,7 +94,7 @@ def test_removing_a_model_leaves_what_the_user_added(tmp_path):
 def test_the_card_of_a_run_without_a_ledger_is_never_lost(tmp_path, card_time, kept_as):
     for name, time in (("model/model.safetensors", 100), ("model/README.md", card_time), ("summary.json", 200)):
         os.utime(miniatures.save_text(tmp_path / name, f"old {name}"), (time, time))
-    migrate_files(RunFolder(tmp_path), {"format_version": 1, "horizon": {}})
+    migrate_files(RunFolder(tmp_path), {"format_version": 1, "steps": {}})
     write(RunFolder(tmp_path), {"model/model.safetensors": "new"})
     found = texts(tmp_path / "model")
     assert found.pop(kept_as) == "old model/README.md" and found.pop("model.safetensors") == "new"

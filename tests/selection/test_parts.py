@@ -19,7 +19,7 @@ from hf_daod.models.storage import save_model
 from hf_daod.pseudo_labels.sources import PseudoLabels
 from hf_daod.selection.judge import Judge
 from hf_daod.selection.survey import SurveyOptions, Surveyor
-from hf_daod.selection.views import bears_mosaics, try_scales
+from hf_daod.selection.views import bears_mosaics, suited_scales, try_scales
 from tests import reference
 from tests.runs import adapt
 from tests.training.shapes import write_labelled
@@ -121,6 +121,19 @@ def test_scales_are_tried_while_they_help_and_fit(curve, side, tried, mosaics):
     assert list(found := try_scales(curve, side)) == tried and bears_mosaics(found) is mosaics
 
 
+@pytest.mark.parametrize(
+    ("consistencies", "scales"),
+    [
+        ({1.15: 0.41, 1.4: 0.39, 0.87: 0.36, 1: 0.34}, [1, 0.87, 1.15]),
+        ({1.75: 0.62, 1.4: 0.55, 1.15: 0.53, 1: 0.46, 0.87: 0.44}, [1.75, 1.4]),
+        ({1: 0.78, 0.87: 0.77, 1.15: 0.26}, [1, 0.87]),
+        ({1: 0, 0.87: 0}, [1, 0.87]),
+    ],
+)
+def test_another_scale_needs_a_clear_lead(consistencies, scales):
+    assert suited_scales(consistencies) == scales
+
+
 def test_the_teacher_cannot_pass_a_box_by_itself_but_can_lift_a_doubtful_one():
     class Voters:
         labeller_knows, threshold, teacher_limit = (), 0.3, 2
@@ -139,7 +152,7 @@ def test_an_export_with_duplicates_records_a_suppression_that_predict_and_the_ca
     detector, image = reference.detector(), data["clear"].parent / "300.png"
     with torch.no_grad():
         queries = detector.stock.model.query_position_embeddings.weight
-        queries[10:] = queries[:10]
+        queries[10:] = queries[:10] + 0.01
     save_model(detector.stock, SMALL, tmp_path / "twins")
     options = {"model": tmp_path / "twins", "target": data["clear"], "steps": 1, "select": "last"}
     assert adapt("dru", tmp_path / "published", **options)["nms"] is None

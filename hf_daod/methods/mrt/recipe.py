@@ -12,6 +12,7 @@ from hf_daod.methods.mrt.thresholds import ThresholdConfig
 from hf_daod.methods.source_only import SourceViewConfig
 from hf_daod.models.detector import Detector
 from hf_daod.models.preprocessing import Preprocessing
+from hf_daod.pseudo_labels.second_opinion import NO_SECOND_OPINION
 from hf_daod.recipe.config import Recipe, Stage
 from hf_daod.training.optimization import Schedule
 
@@ -45,7 +46,8 @@ class MrtRecipe(Recipe):
 
     def method_flags(self) -> list[str]:
         has_all_stages = {"mae", "teaching"} <= {stage.name for stage in self.plan()}
-        return [*super().method_flags(), "source_loss", *["stages"] * (not has_all_stages)]
+        acting = {"stages": not has_all_stages, "source_loss": self.teacher.second_opinion != NO_SECOND_OPINION}
+        return [*super().method_flags(), *compress(acting, acting.values())]
 
     def suited_to(self, family: type[Detector]) -> "MrtRecipe":
         stages = [stage.name for stage in self.plan()]

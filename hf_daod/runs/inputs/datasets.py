@@ -4,6 +4,7 @@ import itertools
 import logging
 import os
 import re
+from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, fields
@@ -149,14 +150,17 @@ def source_classes(inputs: InputOptions, source: Dataset) -> tuple[str, ...]:
     return classes
 
 
-def leaked_images(datasets: Mapping[str, Dataset]) -> list[str]:
-    """Tell and give the names of the images of --val that --source has too."""
-    vals = [own for role, own in datasets.items() if role.startswith("val") and "source" in datasets]
-    names = [name for val in vals for name, _ in shared_images(val, datasets["source"])]
-    if names:
-        told = describe_problem("Images of --val that --source has too", len(names), names[:_SHARED_IMAGES_LOGGED])
-        logger.warning("%s. The run learns from their labels, so its scores will be too high.", told)
-    return names
+def leaked_images(datasets: Mapping[str, Dataset]) -> dict[str, list[str]]:
+    """Tell and give, for each --val, the names of its images that --source has too."""
+    leaked = defaultdict[str, list[str]](list)
+    for role in (role for role in datasets if role.startswith("val") and "source" in datasets):
+        if names := [name for name, _ in shared_images(datasets[role], datasets["source"])]:
+            told = describe_problem(
+                f"Images of --{role} that --source has too", len(names), names[:_SHARED_IMAGES_LOGGED]
+            )
+            logger.warning("%s. The run learns from their labels, so its scores will be too high.", told)
+            leaked[role] = names
+    return leaked
 
 
 def usual_image_size(dataset: Dataset, preprocessing: Preprocessing) -> Size:
