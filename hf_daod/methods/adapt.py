@@ -1,7 +1,7 @@
 """adapt, our own method: self-training on boxes that independent voters agree on.
 
-The source detector under test-time augmentation and a head on DINOv2's tokens vote beside a mean teacher. The student
-learns their boxes on mosaics. Labelled source images, if there are any, teach that head and the student.
+The source detector, on the views that suit it, and a head on DINOv2's tokens vote beside a mean teacher. The
+student learns their boxes on mosaics. Labelled source images, if any, teach that head and the student.
 """
 
 from dataclasses import dataclass

@@ -194,4 +194,5 @@ def test_the_demo_gains(tmp_path, device):
     clear = json.loads((tmp_path / "source/summary.json").read_text())["scores"]["after"]["AP50"]
     before, after = (summary["scores"][when]["AP50"] for when in ("before", "after"))
     assert before < clear * 2 / 3 and after > before + 20
+    assert summary["further_scores"]["val 2"]["after"]["AP50"] > clear - 5
     assert device == "any" or (summary["setup"]["precision"], summary["setup"]["attention"]) == ("bf16", "triton")
