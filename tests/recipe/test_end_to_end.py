@@ -21,6 +21,7 @@ from hf_daod.commands.main import main
 from hf_daod.core.records import Detections
 from hf_daod.data.opening import open_dataset
 from hf_daod.evaluation.scoring import score
+from hf_daod.inference.tta import suppressed
 from tests import miniatures, reference, runs
 from tests.families import tiny_stock
 from tests.runs import WITHOUT_NETWORK
@@ -96,6 +97,8 @@ def test_a_launched_recipe_leaves_a_model_that_stock_transformers_scores_alike(s
         python("-c", STOCK_DETECTIONS, output / "model", *(r.image for r in records), cwd=tmp_path).stdout
     )
     found = [Detections(*(np.array(each[name]) for name in ("boxes", "labels", "scores"))) for each in stock]
+    if iou := json.loads((output / "model/config.json").read_text()).get("detection_nms"):  # as its card says
+        found = [suppressed(each, iou) for each in found]
     theirs = score([record.annotations for record in records], found, "abc")
     assert ours["AP50"] > 50 and (ours["AP50"], ours["AP"]) == pytest.approx((theirs.AP50, theirs.AP), abs=0.1)
 
