@@ -83,7 +83,7 @@ def test_a_loaded_model_or_pipeline_gives_the_same_and_stays_as_it_was(kind, pix
 
 def test_evaluate_takes_a_predictor(predictor, shapes):
     scores = hf_daod.evaluate(shapes, predictor)
-    assert scores == hf_daod.evaluate(shapes, DETECTOR) and scores.AP50 > 0
+    assert scores == hf_daod.evaluate(shapes, DETECTOR, threshold=predictor.threshold) and scores.AP50 > 0
     assert scores.per_class_AP50["ellipse"] == hf_daod.evaluate(shapes, Predictor(predictor, classes=["ellipse"])).AP50
 
 
@@ -119,7 +119,9 @@ def test_placeholders_are_no_classes(pixels, tmp_path):
     )
     output = hf_daod.predict(predictor, data, tmp_path / "out")
     assert all("N/A" not in file.read_text() for file in output.glob("*.json"))
-    assert hf_daod.evaluate(data, predictor) == hf_daod.evaluate(data, detections=output / "detections.json")
+    assert hf_daod.evaluate(data, predictor) == hf_daod.evaluate(
+        data, detections=output / "detections.json", threshold=0
+    )
 
 
 def test_a_zero_shot_model_is_prompted(pixels, tmp_path):
@@ -129,7 +131,7 @@ def test_a_zero_shot_model_is_prompted(pixels, tmp_path):
     class_map = {"ellipse": "car", "triangle": "bus"}
     predictor = Predictor(model, classes=["car", "N/A", "bus", "Car"], threshold=0)
     assert predictor.classes == ("car", "bus")
-    scores = hf_daod.evaluate(data, model, class_map=class_map)
+    scores = hf_daod.evaluate(data, model, class_map=class_map, threshold=0)
     assert list(scores.per_class_AP50) == ["car", "bus"]
     assert scores == hf_daod.evaluate(data, predictor, class_map=class_map)
     assert set(hf_daod.predict(predictor, pixels, classes=["sign"])[0].names) == {"sign"}
