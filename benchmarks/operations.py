@@ -1,6 +1,6 @@
 """Count what a step would ask of a GPU, without one: python -m benchmarks.operations
 
-The step runs on the CPU under bf16 autocast, which takes the code paths of an accelerator. A tensor counts as being
+The step runs on the CPU under bf16 autocast, on the code paths of an accelerator. A tensor counts as being
 on the device if it is a weight, was sent or made there, or was computed from one that is. The counts depend on a
 detector's depth and on the batch's size, but not on its width or the images' size, so both are small here.
 """
@@ -11,6 +11,7 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -21,6 +22,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from benchmarks.steps import SETTINGS, Setting, adapt_step
 from hf_daod.models.creation import DetectorConfig
+from hf_daod.models.fast import cpu_operators
 
 TENSORS_PER_LAUNCH = 32  # of an operation on lists; CUDA's take 36 to 110
 _ALLOCATIONS = ("empty", "new_empty", "empty_like", "empty_strided", "_unsafe_view")
@@ -89,7 +91,7 @@ def count(setting: Setting) -> Tally:
     tally, (learner, step) = Tally(), adapt_step(setting, bf16=True)
     weights: Iterable[Tensor] = (*learner.method.parameters(), *learner.method.buffers())
     tally.place(list(weights))
-    with _Transfers(tally), _Launches(tally):
+    with _Transfers(tally), _Launches(tally), mock.patch.object(cpu_operators, "has_bf16", lambda: False):
         for _ in range(2):
             tally.launches.clear(), tally.waits.clear()
             step()

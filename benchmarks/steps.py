@@ -16,6 +16,7 @@ from hf_daod.batches.collation import target_batch
 from hf_daod.batches.views import Sample
 from hf_daod.core.records import Detections
 from hf_daod.core.structures import Batch, Images, Size, SourceBatch, TargetBatch, Targets
+from hf_daod.inference.passes import image_key
 from hf_daod.method import Step
 from hf_daod.methods.adapt import AdaptRecipe
 from hf_daod.methods.dru import Dru, DruConfig
@@ -29,7 +30,7 @@ from hf_daod.models.creation import DetectorConfig, new_model
 from hf_daod.models.detector import Execution
 from hf_daod.models.families.catalog import as_detector
 from hf_daod.models.preprocessing import Preprocessing
-from hf_daod.pseudo_labels.ensemble import Ensemble, image_key
+from hf_daod.pseudo_labels.ensemble import Ensemble
 from hf_daod.runs.accelerator import new_accelerator
 from hf_daod.runs.plan import Scale
 from hf_daod.training.learner import Learner

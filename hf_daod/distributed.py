@@ -1,7 +1,7 @@
 """Agreement between processes. With one process, each function does the obvious thing and sends nothing."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch.distributed as dist
 from torch import Tensor
@@ -50,15 +50,20 @@ def gather(value: T) -> list[T]:
     return values
 
 
+def on_each(work: Callable[[], T]) -> list[T]:
+    """Every process's result, by rank. All share the first UserError."""
+    outcome: Any
+    try:
+        outcome = work()
+    except UserError as error:
+        outcome = error
+    outcomes = gather(outcome)
+    for each in outcomes:
+        if isinstance(each, UserError):
+            raise each
+    return outcomes
+
+
 def on_main(work: Callable[[], T]) -> T:
     """Run `work` on the main process alone. The others wait, and share its result or its UserError."""
-    outcome: Any = None
-    if is_main():
-        try:
-            outcome = work()
-        except UserError as error:
-            outcome = error
-    outcome = gather(outcome)[0]
-    if isinstance(outcome, UserError):
-        raise outcome
-    return outcome
+    return on_each(work if is_main() else cast(Callable[[], T], lambda: None))[0]

@@ -78,6 +78,7 @@ class Method(nn.Module):
     pseudo_labels: BoxSource | None = None  # what it teaches, for --val to score
     keeps_source = False  # the export must do as well as before on the source, which the method therefore trains on
     avoids_data_writes = False
+    passes_per_image = 4.0  # a step's work on each image of each stream, in forward passes, for a first estimate
 
     def __init_subclass__(cls, avoids_data_writes: bool = False) -> None:
         """A class that never writes a weight through `.data` may say so, and spare `models.prepared` some work.

@@ -46,6 +46,13 @@ class Detections:
         return cls(table[:, :4], table[:, 4].astype(np.int64), table[:, 5])
 
     @classmethod
+    def from_bytes(cls, rows: bytes) -> "Detections":
+        return cls.from_rows(np.frombuffer(rows, "<f4").copy())
+
+    def to_bytes(self) -> bytes:
+        return self.rows().astype("<f4").tobytes()
+
+    @classmethod
     def joined(cls, parts: Sequence["Detections"]) -> "Detections":
         return cls(*(np.concatenate([getattr(part, name) for part in parts]) for name in ("boxes", "labels", "scores")))
 

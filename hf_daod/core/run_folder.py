@@ -20,10 +20,17 @@ class RunFolder:
         self.ledger = path / ".written"
         self.logs = path / "logs"
         self.stages = path / "stages"
-        self.labels = self.stages / "labeller.jsonl"
+        self.labels = self.stages / "labeller.sqlite"
 
     def survey(self, stage: str) -> Path:
         return self.stages / f"{stage}-survey.safetensors"
+
+    def passes(self, stage: str) -> Path:
+        """The survey's and the judge's work, until the stage is done."""
+        return self.stages / f"{stage}-passes.sqlite"
+
+    def pseudo_labels(self, stage: str) -> Path:
+        return self.stages / f"{stage}-labels.sqlite"
 
     def stage(self, name: str) -> Path:
         """The stock folder that a stage leaves. The last stage's is `model`."""

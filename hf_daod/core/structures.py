@@ -28,6 +28,12 @@ class Images:
     def __len__(self) -> int:
         return len(self.sizes)
 
+    @staticmethod
+    def joined(parts: "Sequence[Images]") -> "Images":
+        """They share a canvas."""
+        pixels = parts[0].pixels if len(parts) == 1 else torch.cat([part.pixels for part in parts])
+        return Images(pixels, tuple(size for part in parts for size in part.sizes))
+
 
 @dataclass(frozen=True)
 class Stem:
@@ -93,6 +99,17 @@ class Predictions:
     class_term: ClassTerm = "focal"  # the loss that its family learns classes by
     no_object: Tensor | None = None  # (layers, images, queries): its log-probability, where classes share a softmax
     edges: Edges | None = None
+
+    def of(self, images: slice) -> "Predictions":
+        edges = self.edges and Edges(self.edges.logits[:, images], self.edges.references[images], self.edges.bins)
+        return Predictions(
+            self.logits[:, images],
+            self.boxes[:, images],
+            self.proposals and self.proposals.of(images),
+            self.class_term,
+            None if self.no_object is None else self.no_object[:, images],
+            edges,
+        )
 
     @classmethod
     def from_softmax(cls, logits: Tensor, boxes: Tensor) -> "Predictions":

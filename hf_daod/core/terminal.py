@@ -15,7 +15,7 @@ _SECONDS_FOR_MAIN_TO_FAIL = 15  # it must have exited, and on a busy machine tha
 _LOST_PEER = re.compile(r"gloo.*(closed by peer|reset by peer|Broken pipe)|NCCL.*remote process exited", re.DOTALL)
 
 
-def _is_main_process() -> bool:
+def is_main_process() -> bool:
     return os.environ.get("RANK", "0") == "0"
 
 
@@ -23,7 +23,7 @@ def show_log() -> None:
     """Print the main process's log, unless the program has set up logging itself."""
     logger = logging.getLogger("hf_daod")
     if not logger.hasHandlers():
-        logger.addHandler(logging.StreamHandler() if _is_main_process() else logging.NullHandler())
+        logger.addHandler(logging.StreamHandler() if is_main_process() else logging.NullHandler())
         logger.setLevel(logging.INFO)
 
 
@@ -33,7 +33,7 @@ def as_command() -> Iterator[None]:
     try:
         yield
     except UserError as error:
-        if not _is_main_process():
+        if not is_main_process():
             # Most mistakes reach every process. If this one does, the launcher ends the wait and it is told once.
             time.sleep(_SECONDS_FOR_MAIN_TO_FAIL)
         sys.exit(f"error: {error}")
@@ -42,8 +42,8 @@ def as_command() -> Iterator[None]:
             raise
         # A traceback from every survivor would bury the message of the process that failed.
         message = "Another process of this run has ended. The same command resumes from the last checkpoint."
-        sys.exit(message if _is_main_process() else 1)
+        sys.exit(message if is_main_process() else 1)
     except KeyboardInterrupt as interruption:
-        if _is_main_process():
+        if is_main_process():
             print(str(interruption) or "Interrupted.", file=sys.stderr)
         sys.exit(130)

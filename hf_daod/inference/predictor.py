@@ -30,7 +30,10 @@ _IMAGES_AT_A_TIME = 16  # are sorted into batches of one size
 # Resized pixels in a batch for inference. A CPU is fastest while its activations stay in cache.
 _BATCH_PIXELS = {"cpu": 400_000}
 _ACCELERATOR_BATCH_PIXELS = 8_000_000
+_WORKERS, _ACCELERATOR_WORKERS = {"cpu": 2}, 8
 T = TypeVar("T")
+
+_pixels_that_fit: dict[torch.device, int] = {}  # in a batch, on each device whose memory has run out
 
 
 @dataclass(frozen=True)
@@ -93,9 +96,17 @@ def _by_size(
     """`work`'s result for each image, in their order. It gets the places of a batch of images of one size."""
     results: dict[int, T] = {}
     for size, indices in grouped((image.shape[1:], index) for index, image in enumerate(pixels)).items():
-        count = max(1, _BATCH_PIXELS.get(device.type, _ACCELERATOR_BATCH_PIXELS) // round(size.numel() * zoom**2))
-        for batch in batched(indices, count):
-            results |= zip(batch, work(batch), strict=True)
+        each = max(1, round(size.numel() * zoom**2))
+        while indices:
+            most = _pixels_that_fit.get(device, _BATCH_PIXELS.get(device.type, _ACCELERATOR_BATCH_PIXELS))
+            batch = indices[: max(1, most // each)]
+            try:
+                results |= dict(zip(batch, work(batch), strict=True))
+                del indices[: len(batch)]
+            except torch.OutOfMemoryError:
+                if len(batch) == 1:
+                    raise
+                _pixels_that_fit[device] = len(batch) // 2 * each
     return [results[index] for index in range(len(pixels))]
 
 
@@ -143,16 +154,21 @@ def _stock_pass(detector: StockDetector, images: Sequence[Prepared], all_above: 
 
 
 def detect(
-    detector: Detector | StockDetector, preprocessing: Preprocessing, records: Iterable[Record], all_above: float = 1.0
+    detector: Detector | StockDetector,
+    preprocessing: Preprocessing,
+    records: Iterable[Record],
+    all_above: float = 1.0,
+    workers: int | None = None,
 ) -> Iterator[Result]:
-    """In float32 on the detector's device, which must be in evaluation mode."""
+    """In float32 on the detector's device, which must be in evaluation mode. `workers` threads prepare the images."""
     load: Callable[[Record], tuple[Size, Any]] = (
         partial(_prepared, detector) if isinstance(detector, StockDetector) else partial(_resized, preprocessing)
     )
     chunks = batched(records, _IMAGES_AT_A_TIME)
     jobs = ((chunk, [partial(load, record) for record in chunk]) for chunk in chunks)
     is_alone = isinstance(records, Sized) and len(records) == 1  # then threads have nothing to overlap
-    with closing(prefetched(jobs, workers=0 if is_alone else 2, ahead=1)) as loaded:
+    workers = _WORKERS.get(detector.device.type, _ACCELERATOR_WORKERS) if workers is None else workers
+    with closing(prefetched(jobs, workers=0 if is_alone else workers, ahead=1)) as loaded:
         for chunk, pairs in loaded:
             sizes, images = zip(*pairs, strict=True)
             with runtime.plain_inference(detector.device):

@@ -55,14 +55,6 @@ def on_common_scale(found: Detections, threshold: float) -> Detections:
     return replace(found, scores=(scores * odds / (scores * odds + 1 - scores)).astype(scores.dtype))
 
 
-def detect_merged(
-    detector: Detector, images: Images, augmentations: Sequence[Augmentation], threshold: float = CONFIDENT
-) -> list[Detections]:
-    """The scores are on the common scale, of a detector whose own has this `threshold`."""
-    by_augmentation = [detect_augmented(detector, images, each) for each in augmentations]
-    return [merge([on_common_scale(own, threshold) for own in image]) for image in zip(*by_augmentation, strict=True)]
-
-
 def merge(opinions: Sequence[Detections], weights: np.ndarray | None = None) -> Detections:
     """An object's score is its weighted mean over the opinions, counting 0 for a miss, and its box their mean by score.
 

@@ -24,6 +24,7 @@ _RETRAINED: dict[str, tuple[Part, ...]] = {
     "encoder": ("backbone", "encoder"),
     "nothing": (),
 }
+_PIXELS_IN_ONE_PASS = 1_000_000  # of both views. Larger ones gain nothing, and would take twice the memory.
 
 
 @dataclass(frozen=True)
@@ -61,8 +62,7 @@ class DruConfig:
 
 @dataclass(frozen=True)
 class Lesson:
-    view: str
-    images: Images
+    views: dict[str, Images]  # that go through the student in one pass
     teacher_labels: Targets
     historical_labels: Targets | None
 
@@ -81,6 +81,8 @@ def uncertainty(predictions: Predictions) -> Tensor:
 
 
 class Dru(MeanTeacher, avoids_data_writes=True):
+    passes_per_image = 11.0
+
     def __init__(self, student: Detector, teacher: TeacherConfig, config: DruConfig) -> None:
         super().__init__(student, teacher)
         block = config.mask_block if config.masked_view else None
@@ -117,16 +119,20 @@ class Dru(MeanTeacher, avoids_data_writes=True):
             found = [each.above(self.pseudo_labels.thresholds) for each in best_classes(historical)]
             historical_labels = teaching.targets(found).to(self.student.device)
             step.count("historical_boxes", historical_labels.total)
-        views = {"strong": teaching.strong, "masked": teaching.masked}
-        return [Lesson(name, view, labels, historical_labels) for name, view in views.items() if view]
+        views = {name: own for name, own in (("strong", teaching.strong), ("masked", teaching.masked)) if own}
+        is_small = sum(own.pixels[:, 0].numel() for own in views.values()) <= _PIXELS_IN_ONE_PASS
+        passes = [views] if is_small else [{name: own} for name, own in views.items()]
+        return [Lesson(own, labels, historical_labels) for own in passes]
 
     def forward(self, lesson: Lesson, step: Step) -> dict[str, Tensor]:
-        predictions = self.student.predict(lesson.images)
-        losses = {lesson.view: self.taught(predictions, lesson.teacher_labels, step).total}
-        if lesson.historical_labels is not None:
-            labels, boxes = lesson.historical_labels, step["historical_boxes"]
-            recalled = detection_loss(predictions, labels, boxes, class_only=True, soft=True, images=step.images)
-            losses[f"historical_{lesson.view}"] = recalled.total
+        together, losses = self.student.predict(Images.joined(list(lesson.views.values()))), {}
+        for place, (view, images) in enumerate(lesson.views.items()):
+            predictions = together.of(slice(place * len(images), (place + 1) * len(images)))
+            losses[view] = self.taught(predictions, lesson.teacher_labels, step).total
+            if lesson.historical_labels is not None:
+                labels, boxes = lesson.historical_labels, step["historical_boxes"]
+                recalled = detection_loss(predictions, labels, boxes, class_only=True, soft=True, images=step.images)
+                losses[f"historical_{view}"] = recalled.total
         return losses
 
     def _student_improved(self, step: Step) -> bool:

@@ -108,7 +108,7 @@ class MeanTeacher(Method, avoids_data_writes=True):
             self.views = {stream: replace(view, mosaic=False) for stream, view in self.views.items()}
         if self.teaching.threshold is None:
             self.pseudo_labels.thresholds = survey.thresholds
-        if self.teaching.tta or survey.ensemble.heads:
+        if self.teaching.lets_vote(survey.ensemble):
             self.pseudo_labels = self.pseudo_labels.with_ensemble(survey.ensemble)
 
     def label(self, batch: TargetBatch, step: Step) -> tuple[Teaching, Targets]:

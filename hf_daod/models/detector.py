@@ -6,7 +6,7 @@ that knows its insides.
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any, ClassVar, Literal, Self
@@ -61,6 +61,7 @@ class Detector(nn.Module, ABC):
     processor: ClassVar[str]  # the name of its image processor in transformers
     learning_rate: ClassVar[float]  # on true labels
     default_threshold: ClassVar[float] = CONFIDENT  # each kind of class loss has its own scale of scores
+    has_deformable_attention: ClassVar[bool] = True
     has_masked_encoder: ClassVar[bool] = False  # can leave tokens out, as MRT's MAE needs
 
     backbone_channels: int  # of its last map
@@ -164,12 +165,21 @@ class Detector(nn.Module, ABC):
         """Whether its backbone has batch norms, which AdaBN can measure."""
         return bool(norms.batch_norms(self.network))
 
-    def with_norms_of(self, images: Images, stem_only: bool) -> Self:
-        """A frozen copy whose backbone normalises by these images' statistics. They must have no padding."""
-        measured = self.frozen_copy()
-        network = measured.network
-        norms.measure(network, backbone.stem_modules(network) if stem_only else [network], images.pixels)
-        return measured
+    def norms_of(self, images: Images) -> dict[str, Tensor]:
+        """The backbone's statistics on these images, by their names in it. The images must have no padding."""
+        network = copy.deepcopy(self.network).eval()
+        norms.measure(network, images.pixels)
+        return {name: buffer for name, buffer in network.named_buffers() if "running_" in name}
+
+    def with_norms(self, statistics: Mapping[str, Tensor], stem_only: bool = False) -> Self:
+        """A frozen copy whose backbone, or only its stem, normalises by what `norms_of` gave."""
+        changed = self.frozen_copy()
+        parts = backbone.stem_modules(changed.network) if stem_only else [changed.network]
+        own = {id(buffer) for part in parts for buffer in part.buffers()}
+        for name, buffer in changed.network.named_buffers():
+            if name in statistics and id(buffer) in own:
+                buffer.copy_(statistics[name])
+        return changed
 
     def names_in(self, *parts: Part) -> list[str]:
         """The names of the trained parameters in these parts, or in all. A shared head is named once."""

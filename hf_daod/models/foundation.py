@@ -14,6 +14,7 @@ from transformers import AutoConfig, AutoModel, ImageProcessingMixin
 
 from hf_daod.core.errors import UserError
 from hf_daod.core.structures import Size
+from hf_daod.models.fast.dense_attention import use_own_attention
 from hf_daod.models.fast.fusing import fuse
 from hf_daod.models.runtime import quiet_transformers
 
@@ -44,7 +45,8 @@ class FoundationModel:
                 f"--teacher.second_opinion {location} must be a plain vision transformer, such as DINOv2: {error}"
             ) from error
         fuse(model)
-        self._model = model.to(device).eval()
+        use_own_attention(model)
+        self._model, self.device = model.to(device).eval(), device
         self.model_type: str = config.model_type
         self.width: int = config.hidden_size
         statistics = torch.tensor([processor["image_mean"], processor["image_std"]], device=device)
@@ -60,4 +62,4 @@ class FoundationModel:
         output = self._model((image - self._mean) / self._deviation, output_hidden_states=True, **self._options)
         # The patches follow the class token and any registers.
         patches = torch.cat([output.hidden_states[layer][:, -grid[0] * grid[1] :] for layer in self._layers])
-        return F.layer_norm(patches, (self.width,)).unflatten(1, grid).half().cpu()
+        return F.layer_norm(patches.float(), (self.width,)).unflatten(1, grid).half().cpu()

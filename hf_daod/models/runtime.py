@@ -5,12 +5,14 @@ import logging
 import platform
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from typing import cast
 
 import torch
 from transformers.utils import logging as transformers_logging
 
 from hf_daod.core.errors import UserError
 from hf_daod_kernels import Backend, KernelError, resolve_backend
+from hf_daod_kernels.backends import require_known
 
 logger = logging.getLogger(__name__)
 
@@ -78,20 +80,23 @@ def choose_device(name: str = "auto") -> torch.device:
     return torch.device(name)
 
 
-def prepare(device: torch.device, attention: Backend = "auto") -> str:
-    """Ready a process that is ours, for good, and give `checked_backend`."""
+def prepare(device: torch.device) -> None:
+    """Ready a process that is ours, for good."""
     transformers_logging.disable_progress_bar()
     if device.type == "cpu":
         keep_freed_memory()
-    return checked_backend(device, attention)
 
 
-def checked_backend(device: torch.device, attention: Backend) -> str:
-    """The name of the attention backend, which has passed its check."""
+def checked_backend(device: torch.device, attention: Backend, is_needed: bool = True) -> Backend:
+    """The backend of deformable attention, which has passed its check. A model without any needs no kernel."""
     try:
-        backend = resolve_backend(attention, device)
+        require_known(attention)
+        backend = cast(Backend, resolve_backend(attention, device)) if is_needed else attention
     except KernelError as error:
-        raise UserError(f"--attention {attention}: {error}") from error
+        if attention != "auto":
+            raise UserError(f"--attention {attention}: {error}") from error
+        logger.warning("Taking torch's attention, which is slower. %s", error)
+        backend = "torch"
     threads = f" with {torch.get_num_threads()} threads" if device.type == "cpu" else ""
-    logger.info("Running on %s%s. Attention backend: %s.", device.type, threads, backend)
+    logger.info("Running on %s%s.%s", device.type, threads, f" Attention backend: {backend}." * is_needed)
     return backend

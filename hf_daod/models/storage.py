@@ -252,11 +252,11 @@ def load_for_inference(
             "Name what it should find, as in --classes '[car, traffic light]'."
         )
     with runtime.plain_inference(place), torch.random.fork_rng(devices=[]):
-        runtime.checked_backend(place, attention)
         if given is None:
             stock = _load_stock(location, kind, flag)
         else:
             stock, processor = own_copy(given), processor_of(model, processor)
+        attention = runtime.checked_backend(place, attention, is_needed=bool(attention_blocks(stock)))
         processor = _load_processor(location, kind, flag) if processor is None else processor
         detector, preprocessing = _for_inference(stock, processor, prompts, attention, name)
         (detector if isinstance(detector, Detector) else stock).to(place)

@@ -9,6 +9,7 @@ MOST_TOKEN_BYTES = 2**30  # for each of the two domains
 
 # Its head is small and briefly trained on purpose: a larger one learns the detector's errors too.
 HEAD_WIDTH, HEAD_DROPOUT, HEAD_STEPS, HEAD_BATCH, HEAD_RATE, HEAD_WEIGHT_DECAY = 64, 0.2, 400, 8, 3e-3, 0.05
+BOXES_TO_LEARN_A_CLASS, MOST_HEAD_CLASSES = 5, 100  # each class costs a heat map, and most are absent from a target
 HEAT_SPREAD = 0.2  # the deviation of an object's peak, as a share of its sides
 HEAD_COMPETENCE = 30  # AP50 on its own training boxes, under which a head can't see a class and has no vote on it
 SOURCE_HEAD_TRANSFER = 15  # AP50 against the detector on the target. Useful source heads had 27 and up, a blind one 3.
@@ -22,8 +23,6 @@ DOUBTFUL_SHARE = 0.3  # of a threshold. Above it a box is neither an object nor 
 ENSEMBLE_VOTES = 2
 TEACHER_LIMIT = 2  # times a threshold, on the teacher's score. The ensemble must then give a box half the threshold.
 LABELLER_VOTES = 3  # against the source detector's 1: the user says that it is stronger, but it has its own errors
-MOST_LABELLED_AHEAD = 2048  # a target this small is labelled in batches, which is faster than as training meets it
-MOST_CACHED_IMAGES = 200_000  # whose ensemble labels a process keeps, at about 2 kB each
 
 # Looks. Between logarithms of appearance, clusters of one weather are about 0.3 apart, and fog and clear weather 1.
 LOOKS_APART, MOST_LOOKS, LEAST_IMAGES_OF_A_LOOK = 0.8, 6, 8

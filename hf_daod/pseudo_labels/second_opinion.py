@@ -3,6 +3,7 @@
 import itertools
 import logging
 import math
+import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -15,11 +16,12 @@ from torch import Tensor
 from hf_daod.batches.views import Sample
 from hf_daod.core.records import Detections
 from hf_daod.core.structures import Size
+from hf_daod.inference.passes import Passes, Tensors
 from hf_daod.inference.tta import merge
 from hf_daod.models.foundation import FoundationModel, Unavailable
 from hf_daod.pseudo_labels import constants
 from hf_daod.pseudo_labels.thresholds import class_thresholds
-from hf_daod.pseudo_labels.token_head import TokenHead
+from hf_daod.pseudo_labels.token_head import TokenHead, classes_shown
 
 logger = logging.getLogger(__name__)
 
@@ -55,19 +57,29 @@ def images_that_fit(backbone: FoundationModel, grid: Size) -> int:
     return constants.MOST_TOKEN_BYTES // (4 * backbone.width * math.prod(grid))
 
 
-def source_examples(samples: Iterator[Sample], backbone: FoundationModel) -> tuple[list[Tensor], list[Detections]]:
+def source_examples(
+    samples: Iterator[Sample], backbone: FoundationModel, passes: Passes
+) -> tuple[list[Tensor], list[Detections]]:
     if not (first := list(itertools.islice(samples, _IMAGES_FOR_GRID))):
         return [], []
     grid = patch_grid([sample.size for sample in first])
-    kept = itertools.islice(itertools.chain(first, samples), images_that_fit(backbone, grid))
-    pairs = [(backbone.tokens(sample.pixels, grid), sample.objects) for sample in kept]
-    return [tokens for tokens, _ in pairs], [objects for _, objects in pairs]
+    kept = list(itertools.islice(itertools.chain(first, samples), images_that_fit(backbone, grid)))
+    return passes.tokens(backbone, [each.pixels for each in kept], grid), [each.objects for each in kept]
 
 
 def with_heads(found: Detections, heads: Sequence[TokenHead], tokens: Tensor) -> Detections:
     """The detector and each head have one vote, unless a head could not learn the class."""
-    votes = np.stack([np.ones(heads[0].classes), *(head.votes.cpu().numpy() for head in heads)])
+    votes = np.stack([np.ones(len(heads[0].votes)), *(head.votes.cpu().numpy() for head in heads)])
     return merge([found, *(head.detect(tokens) for head in heads)], votes)
+
+
+@dataclass(frozen=True)
+class _Examples:
+    name: str  # of the head that learns them
+    tokens: Sequence[Tensor]
+    layer: int
+    labels: Sequence[Detections]
+    are_true: bool = False
 
 
 @dataclass(frozen=True)
@@ -80,18 +92,26 @@ class Fitting:
     target_found: Sequence[Detections]  # by the detector
     source_tokens: Sequence[Tensor]  # empty without source data
     source_labels: Sequence[Detections]
+    passes: Passes = Passes()
+    seed: int = 0
 
-    def _fit(self, tokens: Sequence[Tensor], layer: int, labels: Sequence[Detections], true: bool = False) -> TokenHead:
-        thresholds = np.zeros(self.classes, np.float32) if true else class_thresholds(labels, self.classes)
-        head = TokenHead(tokens[0].shape[-1], self.classes).to(self.device)
-        return head.fit([each[layer] for each in tokens], labels, thresholds)
+    def _weights(self, examples: _Examples) -> Tensors:
+        tokens, labels = [each[examples.layer] for each in examples.tokens], examples.labels
+        thresholds = np.zeros(self.classes, np.float32) if examples.are_true else class_thresholds(labels, self.classes)
+        torch.manual_seed(self.seed + zlib.crc32(examples.name.encode()))  # whichever heads were fitted before
+        head = TokenHead(tokens[0].shape[-1], self.classes, classes_shown(labels, thresholds)).to(self.device)
+        return head.fit(tokens, labels, thresholds, self.passes.bf16).state_dict()
+
+    def _fit(self, *heads: _Examples) -> list[TokenHead]:
+        weights = self.passes.tensors("head", self._weights, [(each.name, each) for each in heads])
+        return [TokenHead.of(own, self.device) for own in weights]
 
     @cached_property
     def source_heads(self) -> list[TokenHead]:
         """One that learnt the source's true labels, unless it is blind on the target."""
         if not self.source_tokens:
             return []
-        head = self._fit(self.source_tokens, TEACHING, self.source_labels, true=True)
+        head = self._fit(_Examples("source", self.source_tokens, TEACHING, self.source_labels, are_true=True))[0]
         tokens = [each[TEACHING] for each in self.target_tokens]
         thresholds = class_thresholds(self.target_found, self.classes)
         agreements = head.agreement_by_class(tokens, self.target_found, thresholds).values()
@@ -104,8 +124,8 @@ class Fitting:
     @cached_property
     def teaching_heads(self) -> list[TokenHead]:
         """A first head improves the detector's labels, and a second learns those. One that saw true labels stays."""
-        first = self.source_heads or [self._fit(self.target_tokens, TEACHING, self.target_found)]
-        return [*self.source_heads, self._fit(self.target_tokens, TEACHING, self._merged(first))]
+        first = self.source_heads or self._fit(_Examples("first", self.target_tokens, TEACHING, self.target_found))
+        return [*self.source_heads, *self._fit(_Examples("second", self.target_tokens, TEACHING, self._merged(first)))]
 
     @cached_property
     def labels(self) -> list[Detections]:
@@ -120,7 +140,9 @@ class Fitting:
         """
         if len(self.target_tokens) < 2:
             return list(found)
-        others = [self._fit(self.target_tokens[half::2], JUDGING, self.labels[half::2]) for half in (1, 0)]
+        others = self._fit(
+            *(_Examples(f"half {n}", self.target_tokens[n::2], JUDGING, self.labels[n::2]) for n in (1, 0))
+        )
         return [
             with_heads(own, [others[index % 2]], self.target_tokens[index][JUDGING])
             for index, own in zip(places, found, strict=True)

@@ -3,6 +3,7 @@
 import json
 import logging
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ import rich
 
 from hf_daod import distributed
 from hf_daod.core.errors import UserError
+from hf_daod.core.interrupts import on_signals, stop_now
 from hf_daod.core.ownership import place_around
 from hf_daod.core.records import Dataset
 from hf_daod.core.run_folder import START, RunFolder
@@ -99,8 +101,8 @@ def run(recipe: Recipe, objects: Mapping[str, Any] = NO_OBJECTS) -> dict[str, An
     has_trained = distributed.on_main(lambda: stored is not None and stored.has_trained(folder))
     if stored and has_trained:
         recipe = stored.with_kept_defaults(recipe)
-    if recipe.model is not None:
-        recipe = recipe.suited_to(distributed.on_main(partial(_family, recipe.model, has_trained, folder)))
+    family = None if recipe.model is None else distributed.on_main(partial(_family, recipe.model, has_trained, folder))
+    recipe = recipe if family is None else recipe.suited_to(family)
     if recipe.push_to_hub is not None:
         distributed.on_main(partial(check_access, recipe.push_to_hub, recipe.public))
     with accelerator.local_main_process_first():  # it fills the caches
@@ -113,15 +115,14 @@ def run(recipe: Recipe, objects: Mapping[str, Any] = NO_OBJECTS) -> dict[str, An
             "Choose an --output outside it."
         )
     steps = stage_steps(recipe, datasets)
-    setup = {
-        "device": accelerator.device.type,
-        "processes": accelerator.num_processes,
-        "precision": "bf16" if uses_bf16(recipe, accelerator.device) else "float32",
-        "attention": runtime.prepare(accelerator.device, recipe.attention),
-    }
-    with locked(folder.path):
+    device = accelerator.device
+    runtime.prepare(device)
+    needs_kernel = family is None or family.has_deformable_attention
+    attention = runtime.checked_backend(device, recipe.attention, needs_kernel)
+    logger.info("The run has %s steps of %d images.", f"{sum(steps.values()):,}", recipe.batch_size)
+    with locked(folder.path), on_signals(stop_now):
         record = distributed.on_main(
-            partial(begin_or_continue, recipe, datasets, steps, folder, accelerator.device, set(around))
+            partial(begin_or_continue, recipe, datasets, steps, folder, device, attention, set(around))
         )
         if not all(distributed.gather(folder.record.exists())):
             raise UserError(f"--output {folder.path} must be on a file system that all machines share.")
@@ -132,7 +133,10 @@ def run(recipe: Recipe, objects: Mapping[str, Any] = NO_OBJECTS) -> dict[str, An
             logger.info("%s holds this run, and it is finished. A larger --steps would continue it.", folder.path)
         else:
             matched = with_classes(recipe, datasets, tuple(record.classes))
-            stages = Stages(resolved, record, folder, matched, accelerator)
+            bf16 = uses_bf16(recipe, device, record.gains_from_bf16)
+            setup = {"device": device.type, "processes": accelerator.num_processes}
+            setup |= {"precision": "bf16" if bf16 else "float32", "attention": attention if needs_kernel else None}
+            stages = Stages(replace(resolved, attention=attention), record, folder, matched, accelerator, bf16)
             distributed.on_main(partial(_warn_of_shrinking, matched, folder))
             leaked = distributed.on_main(partial(leaked_images, matched))
             accelerator.init_trackers(folder.logs.name)

@@ -12,6 +12,8 @@ from accelerate import Accelerator, DistributedDataParallelKwargs, InitProcessGr
 from accelerate.tracking import LOGGER_TYPE_TO_CLASS, get_available_trackers
 
 from hf_daod.core.errors import UserError, require, suggestion
+from hf_daod.models.detector import Detector
+from hf_daod.models.fast.cpu_operators import has_bf16
 from hf_daod.models.runtime import default_device
 from hf_daod_kernels import Backend
 
@@ -19,6 +21,7 @@ logger = logging.getLogger(__name__)
 
 # Longer than a stream's back-off, and than the main process needs for a report.
 _PROCESS_TIMEOUT = timedelta(minutes=60)
+_PARAMETERS_FOR_BF16 = 5_000_000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,7 +31,7 @@ class ExecutionOptions:
     activation_checkpointing: bool = False
     """Recompute activations in the backward pass, to save memory."""
     precision: Literal["auto", "float32", "bf16"] = "auto"
-    """By default bf16 on a GPU that has it, or if the launcher says so. Weights, boxes and losses stay float32."""
+    """By default bf16 where the processor has it, or if the launcher says so. Weights and boxes stay float32."""
     attention: Backend = "auto"
     """The attention backend. By default numba on CPU, triton on CUDA and torch elsewhere."""
     compile: bool = False
@@ -112,9 +115,14 @@ def checked_accelerator(options: ExecutionOptions, batch_size: int, folder: Path
     return accelerator
 
 
-def uses_bf16(options: ExecutionOptions, device: torch.device) -> bool:
-    if options.precision == "auto" and _launch_precision() == "bf16":
+def gains_from_bf16(detector: Detector) -> bool:
+    """On a CPU. A tiny detector's time goes elsewhere than to its products."""
+    return sum(each.numel() for each in detector.parameters()) >= _PARAMETERS_FOR_BF16
+
+
+def uses_bf16(options: ExecutionOptions, device: torch.device, gains_on_cpu: bool = False) -> bool:
+    if options.precision != "auto":
+        return options.precision == "bf16"
+    if device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False):
         return True
-    if options.precision == "auto":
-        return device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-    return options.precision == "bf16"
+    return _launch_precision() == "bf16" or (device.type == "cpu" and gains_on_cpu and has_bf16())

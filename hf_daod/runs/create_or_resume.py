@@ -11,6 +11,7 @@ from hf_daod.core.records import Dataset
 from hf_daod.core.run_folder import START, RunFolder
 from hf_daod.models.detector import Execution
 from hf_daod.models.families.catalog import as_detector
+from hf_daod.runs.accelerator import gains_from_bf16
 from hf_daod.runs.inputs import fingerprints
 from hf_daod.runs.inputs.changes import follow_inputs
 from hf_daod.runs.inputs.datasets import source_classes, usual_image_size, with_classes
@@ -25,11 +26,17 @@ from hf_daod.runs.record import RunRecord
 from hf_daod.runs.stages import export
 from hf_daod.training.checkpoints import FORMAT_VERSION
 from hf_daod.training.learner import explaining_memory
+from hf_daod_kernels import Backend
 
 
 @explaining_memory()
 def _begin(
-    recipe: RunOptions, datasets: dict[str, Dataset], steps: dict[str, int], folder: RunFolder, device: torch.device
+    recipe: RunOptions,
+    datasets: dict[str, Dataset],
+    steps: dict[str, int],
+    folder: RunFolder,
+    device: torch.device,
+    attention: Backend,
 ) -> RunRecord:
     classes = source_classes(recipe, datasets["source"]) if recipe.trains_classes else recipe.classes
     detector, preprocessing = first_detector(recipe, classes or (), recipe.seed, recipe.trains_classes)
@@ -43,15 +50,13 @@ def _begin(
     for flag in ("pseudo_labels", "labeller"):
         if getattr(recipe, flag) is not None and not any(teachers):
             raise UserError(f"{recipe.name} has no teacher to merge --{flag} with. Use adapt.")
+    record.gains_from_bf16 = gains_from_bf16(detector)
     record.mirror = mirrors_by_names(recipe.mirror, detector.classes)
     if record.mirror and recipe.mirror == "auto" and recipe.model is not None:
-        asked = as_detector(copy.deepcopy(detector.stock), execution=Execution(recipe.attention))
+        asked = as_detector(copy.deepcopy(detector.stock), execution=Execution(attention))
         asked.prepare_for(preprocessing)
         familiar = datasets["source" if "source" in datasets else "target"]
         record.mirror = mirrors_by_answers(asked.to(device).eval(), preprocessing, familiar, recipe.seed)
-    folder.labels.unlink(missing_ok=True)
-    for name in steps:
-        folder.survey(name).unlink(missing_ok=True)
     export(detector, preprocessing, folder, folder.stage(START))
     return record
 
@@ -62,6 +67,7 @@ def begin_or_continue(
     steps: dict[str, int],
     folder: RunFolder,
     device: torch.device,
+    attention: Backend,
     unwatched: Collection[str],
 ) -> RunRecord:
     """`unwatched` are the flags of inputs that hold the run's own files, and so change with it."""
@@ -82,8 +88,11 @@ def begin_or_continue(
     else:
         if record:
             migrate_files(folder, stored)
-        record = _begin(recipe, datasets, steps, folder, device)
+        before, record = record, _begin(recipe, datasets, steps, folder, device, attention)
         record.inputs = prints
+        if before is None or before.identity != record.identity:
+            for name in steps:
+                folder.survey(name).unlink(missing_ok=True)
     record.write(folder)
     record.write_config(folder, recipe)
     return record

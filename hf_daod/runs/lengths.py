@@ -1,12 +1,27 @@
-"""How many steps each stage takes."""
+"""How many steps each stage takes, and how long."""
 
 import itertools
+import logging
+import time
 from collections.abc import Mapping
 
+import torch
+
+from hf_daod import distributed
 from hf_daod.core.errors import UserError, require
 from hf_daod.core.records import Dataset
+from hf_daod.inference.passes import Passes
+from hf_daod.inference.tta import Augmentation
+from hf_daod.method import Method
+from hf_daod.models.detector import Detector
+from hf_daod.models.preprocessing import Preprocessing
 from hf_daod.runs.options import RunOptions
 from hf_daod.runs.plan import Stage
+
+logger = logging.getLogger(__name__)
+
+_IMAGES_TIMED = 4
+_PASSES_TO_LABEL = 14  # an image, with its share of the survey: larger views and a second opinion cost several each
 
 
 def epoch_steps(stage: Stage, datasets: Mapping[str, Dataset], batch_size: int) -> int | None:
@@ -30,3 +45,24 @@ def stage_steps(recipe: RunOptions, datasets: Mapping[str, Dataset]) -> dict[str
             raise UserError(f"--{stage.streams[0]} is a stream of unknown length, and has no epochs. Give --steps.")
         steps[stage.name] = max(1, round(epoch * stage.epochs * (recipe.epochs or whole) / whole))
     return steps
+
+
+def _seconds_for_an_image(detector: Detector, preprocessing: Preprocessing, images: int, bf16: bool) -> float:
+    """Of a forward pass. The first one prepares the weights."""
+    pixels = [torch.zeros(3, *preprocessing.resized((3000, 4000)), dtype=torch.uint8)] * images
+    for batch in (pixels[:1], pixels):
+        started = time.perf_counter()
+        Passes(bf16).detect(detector.eval(), batch, preprocessing, Augmentation())
+    return (time.perf_counter() - started) / images
+
+
+def tell_length(
+    stage: str, method: Method, preprocessing: Preprocessing, images: int, labelled: int, batch_size: int, bf16: bool
+) -> None:
+    """Long before a step can tell. Training reads `images` of each stream, and `labelled` are labelled first."""
+    processes = distributed.world_size()
+    each = _seconds_for_an_image(method.student, preprocessing, min(_IMAGES_TIMED, batch_size // processes), bf16)
+    passes = images * len(method.views) * method.passes_per_image + labelled * _PASSES_TO_LABEL
+    if (minutes := round(each * passes / processes / 60)) > 0:
+        length = f"{minutes} min" if minutes < 120 else f"{minutes / 60:.0f} hours"
+        logger.info("Expect %s to take very roughly %s. Its steps will give a better estimate.", stage, length)

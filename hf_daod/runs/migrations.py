@@ -13,18 +13,21 @@ from dataclasses import astuple, replace
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors.torch import load_file, save_file
 
 from hf_daod.core.files import atomic, explaining_writes
 from hf_daod.core.ownership import Ledger
-from hf_daod.core.records import CONFIDENT, Dataset
+from hf_daod.core.records import CONFIDENT, Dataset, Detections
 from hf_daod.core.run_folder import RunFolder
 from hf_daod.data.streams.shuffling import LANES, Lane
 from hf_daod.inference.tta import Augmentation, allowed_views
+from hf_daod.pseudo_labels.labeller import KNOWN, LABELS, labeller_inputs
 from hf_daod.reporting.facts import by_flag
 from hf_daod.reporting.upload import CARD
 from hf_daod.runs.own_files import MODEL_FILES, free_name
 from hf_daod.selection.survey_file import read_facts
+from hf_daod.shared_work import SharedWork
 from hf_daod.training.checkpoints import Checkpoint
 
 logger = logging.getLogger(__name__)
@@ -88,8 +91,24 @@ def migrate_files(folder: RunFolder, record: Mapping[str, Any]) -> None:
     for stage in record["steps"]:
         if record["format_version"] == 2 and (path := folder.survey(stage)).exists():
             facts = _survey_facts_of_2(record, stage) | read_facts(path)
+            tensors = load_file(path)
+            votes = {name: own for name, own in tensors.items() if name.endswith("/votes")}  # a heat map for each class
+            tensors = {name.replace("votes", "labels"): torch.arange(len(own)) for name, own in votes.items()} | tensors
             with atomic(path) as draft:
-                save_file(load_file(path), draft, {"facts": json.dumps(facts)})
+                save_file(tensors, draft, {"facts": json.dumps(facts)})
+    if (lines := folder.labels.with_suffix(".jsonl")).exists():
+        _move_labels_of_2(lines, folder.labels, record)
+        lines.unlink()
+
+
+def _move_labels_of_2(lines: Path, place: Path, record: Mapping[str, Any]) -> None:
+    """A heading, a line for each few images, and null at the end. The last line may be cut off."""
+    with suppress(ValueError), lines.open("rb") as file:
+        heading = json.loads(next(file, b""))
+        work = SharedWork(place).begun(labeller_inputs(record) | {"inputs": heading["key"]})
+        work.write(KNOWN, {"": bytes(heading["known"])})
+        for entry in filter(None, map(json.loads, file)):
+            work.write(LABELS, {key: Detections.from_rows(rows).to_bytes() for key, rows in entry["images"]})
 
 
 def _survey_facts_of_2(record: Mapping[str, Any], stage: str) -> dict[str, Any]:

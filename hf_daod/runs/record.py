@@ -1,5 +1,6 @@
 """run.json: which run an output folder holds, what was resolved when it began, and what its stages have given."""
 
+import itertools
 import json
 import logging
 import os
@@ -61,6 +62,7 @@ class RunRecord:
     results: dict[str, dict[str, Any]] = field(default_factory=dict)  # of the start and each finished stage
     kept_defaults: dict[str, Any] = field(default_factory=dict)  # by flag, from a version with other defaults
     mirror: bool = True  # as decided at the beginning
+    gains_from_bf16: bool = False  # on a CPU; the same
     inputs: dict[str, Fingerprint] = field(default_factory=dict)  # by flag, as last trained on
     changed_inputs: list[str] = field(default_factory=list)  # the flags of those that changed after training began
     format_version: int = FORMAT_VERSION  # of the folder
@@ -102,6 +104,16 @@ class RunRecord:
     def has_trained(self, folder: RunFolder) -> bool:
         """A run that failed before it saved any training holds nothing, and must not stand in its correction's way."""
         return bool(self.results.keys() - {START}) or any(folder.checkpoints.glob("step-*"))
+
+    def steps_before(self, stage: str) -> int:
+        return sum(self.steps[name] for name in itertools.takewhile(stage.__ne__, self.steps))
+
+    @property
+    def identity(self) -> Any:
+        """All that the work before the first step depends on, as plain JSON."""
+        requested = {name: value for name, value in self.requested.items() if name not in FREE_OPTIONS}
+        inputs = {role: own.parts for role, own in self.inputs.items() if not role.startswith("val")}
+        return json.loads(json.dumps([self.recipe, requested, self.steps, self.mirror, inputs]))
 
     @property
     def trained_to_the_end(self) -> bool:

@@ -1,7 +1,7 @@
 """Runs a recipe's stages from wherever its checkpoints left off."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -10,8 +10,7 @@ from typing import Any
 import torch
 
 from hf_daod import distributed
-from hf_daod.batches.loader import Loader, stream_seed
-from hf_daod.core.files import remove_drafts
+from hf_daod.batches.loader import Loader
 from hf_daod.core.records import Dataset
 from hf_daod.core.run_folder import LAST, START, RunFolder
 from hf_daod.evaluation.scoring import score
@@ -20,10 +19,10 @@ from hf_daod.inference.validation import truths_and_detections
 from hf_daod.method import Method
 from hf_daod.models.detector import Detector, Execution
 from hf_daod.models.preprocessing import Preprocessing
-from hf_daod.models.storage import load_detector, load_for_inference, save_model
-from hf_daod.pseudo_labels.labeller import labelled_target
-from hf_daod.runs.accelerator import uses_bf16
+from hf_daod.models.storage import load_detector, save_model
+from hf_daod.runs.before_teaching import BeforeTeaching, with_labeller
 from hf_daod.runs.export_choice import ExportChoice
+from hf_daod.runs.lengths import tell_length
 from hf_daod.runs.migrations import migrated_checkpoint
 from hf_daod.runs.options import RunOptions
 from hf_daod.runs.own_files import OwnFiles
@@ -31,10 +30,9 @@ from hf_daod.runs.plan import Stage
 from hf_daod.runs.record import RunRecord
 from hf_daod.runs.validation import Validation
 from hf_daod.selection.judge import Judge, needed_nms
-from hf_daod.selection.sampling import calibration_size
 from hf_daod.selection.selector import Selector
-from hf_daod.selection.survey import Survey, SurveyOptions, Surveyor
-from hf_daod.selection.survey_file import load_survey, read_facts, save_survey
+from hf_daod.selection.survey import Survey
+from hf_daod.shared_work import SharedWork
 from hf_daod.training.checkpoints import Checkpoint, Checkpoints
 from hf_daod.training.learner import Learner, explaining_memory
 from hf_daod.training.metrics_log import MetricsLog
@@ -67,7 +65,7 @@ class Stages:
     folder: RunFolder
     datasets: Mapping[str, Dataset]  # with the detector's classes
     accelerator: Any
-    labeller_knows: Sequence[bool] = ()  # by class, once it has labelled the target
+    bf16: bool
 
     def result_of(self, stage: str) -> Path:
         return self.folder.model if stage == list(self.record.steps)[-1] else self.folder.stage(stage)
@@ -102,33 +100,6 @@ class Stages:
     def _source(self) -> Detector:
         return self.load(self._source_stage)[0]
 
-    def _survey(self, stage: Stage, method: Method, preprocessing: Preprocessing, first: int, done: int) -> Survey:
-        """Every process, and every later sitting, reads the same file, until a trial run is made much longer."""
-        path, recipe, mirror = self.folder.survey(stage.name), self.recipe, self.record.mirror
-        images, options = self.record.steps[stage.name] * recipe.batch_size, method.survey_options or SurveyOptions()
-
-        def take() -> None:
-            remove_drafts(path.parent)  # the file is seldom written, so no later write would clear them
-            if path.exists() and calibration_size(images) < 2 * calibration_size(read_facts(path)["training_images"]):
-                return
-            datasets = {stream: self.datasets[stream] for stream in stage.streams}
-            seeds = recipe.seed, stream_seed((recipe.seed, first), "target")
-            surveyor = Surveyor(
-                options,
-                self._source(),
-                preprocessing,
-                datasets,
-                images,
-                *seeds,
-                mirror,
-                method.keeps_source,
-                self.labeller_knows,
-            )
-            save_survey(replace(surveyor.take(), step=done * path.exists()), path)
-
-        distributed.on_main(take)
-        return load_survey(path, options, self._source(), preprocessing)
-
     def _hand_on(
         self, stage: str, method: Method, selector: Selector | None, survey: Survey | None, preprocessing: Preprocessing
     ) -> Any:
@@ -138,25 +109,24 @@ class Stages:
             if detector is method.exported:  # the papers' detectors are scored without NMS
                 suppresses = method.survey_options is not None and method.survey_options.tta
                 detector.nms = needed_nms(detector.eval(), survey.calibration) if survey and suppresses else None
-            export(detector, preprocessing, self.folder, place)
+            distributed.on_main(partial(export, detector, preprocessing, self.folder, place))
 
         detector, selection = method.exported, None
         detector.threshold = detector.default_threshold
         if survey is not None and (selector is None or selector.state.objection):
-            detector.threshold = distributed.on_main(lambda: Judge(survey, self._source()).examine(detector).threshold)
+            detector.threshold = Judge(survey, self._source()).examine(detector.eval()).threshold
         if selector is not None:
             if selector.state.objection:  # the judge can be wrong, and then the user needs this one
-                distributed.on_main(partial(write, detector, self.folder.stage(LAST)))
+                write(detector, self.folder.stage(LAST))
             else:
                 distributed.on_main(partial(OwnFiles(self.folder).remove_model, self.folder.stage(LAST)))
             detector, selection = selector.conclude(detector, self._source())
-        distributed.on_main(partial(write, detector, self.result_of(stage)))
+        write(detector, self.result_of(stage))
         return selection
 
     def _train(self, stage: Stage, previous: str, checkpoints: Checkpoints, checkpoint: Checkpoint | None) -> None:
         recipe, record, device = self.recipe, self.record, self.accelerator.device
-        names = list(record.steps)
-        first = sum(record.steps[name] for name in names[: names.index(stage.name)])
+        first = record.steps_before(stage.name)
         from_scratch = previous == START and recipe.model is None and not recipe.detector.pretrained
         detector, preprocessing = self.load(previous, stage.schedule.dropout, from_scratch)
         if previous == START and recipe.trains_classes and detector.is_untrained:
@@ -167,10 +137,29 @@ class Stages:
         torch.manual_seed(recipe.seed + first)  # for the method's extra heads
         method = stage.method(detector, preprocessing)
         checkpoint = checkpoint and migrated_checkpoint(checkpoint, self.datasets)
-        survey, selector, options = None, None, method.survey_options or SurveyOptions()
-        selects = recipe.select == "auto" and stage.name == names[-1]
-        if "target" in stage.streams and (selects or options.needs_survey):
-            survey = self._survey(stage, method, preprocessing, first, checkpoint.state["done"] if checkpoint else 0)
+        workers = (1 if device.type == "cpu" else 8) if recipe.workers is None else recipe.workers
+        if checkpoint is None:
+            images = record.steps[stage.name] * recipe.batch_size
+            labels = method.survey_options is not None and method.survey_options.tta
+            labelled = min(images, self.datasets["target"].size or images) if labels else 0
+            tell_length(stage.name, method, preprocessing, images, labelled, recipe.batch_size, self.bf16)
+        survey, selector, selects = None, None, recipe.select == "auto" and stage.name == list(record.steps)[-1]
+        if "target" in stage.streams:
+            read = {stream: self.datasets[stream] for stream in stage.streams}
+            given = (
+                recipe,
+                record,
+                self.folder,
+                stage.name,
+                read,
+                method,
+                self._source,
+                preprocessing,
+                self.bf16,
+                workers,
+            )
+            survey = BeforeTeaching(*given).run(selects, checkpoint.state["done"] if checkpoint else 0)
+        if survey is not None:
             method.begin(survey)
             if checkpoint and checkpoint.state["done"] <= survey.step > 0:
                 checkpoint = _under_new_survey(checkpoint, method)
@@ -182,11 +171,10 @@ class Stages:
         if "val" in self.datasets:
             val, has_external = self.datasets["val"], bool(recipe.labeller or recipe.pseudo_labels)
             checks.append(Validation(recipe, method, preprocessing, val, recipe.score_classes, steps, has_external))
-        workers = (1 if device.type == "cpu" else 8) if recipe.workers is None else recipe.workers
         before = record.results[previous]
         logged = (checkpoint.state if checkpoint else before)["journal_length"]
         trainer = Trainer(
-            Learner(self.accelerator, method, recipe.optimizer, uses_bf16(recipe, device)),
+            Learner(self.accelerator, method, recipe.optimizer, self.bf16),
             Loader(
                 {stream: self.datasets[stream] for stream in method.views},
                 {stream: replace(view, mirror=view.mirror and record.mirror) for stream, view in method.views.items()},
@@ -217,19 +205,13 @@ class Stages:
         facts["selection"] = self._hand_on(stage.name, method, selector, survey, preprocessing)
         length = distributed.on_main(lambda: trainer.metrics.length)
         self._conclude(stage.name, journal_length=length, **facts)
-
-    def _take_labels(self, labeller: str) -> None:
-        recipe, record, target = self.recipe, self.record, self.datasets["target"]
-        device = str(self.accelerator.device)
-        load = partial(load_for_inference, labeller, recipe.attention, device, record.classes, "--labeller")
-        key = {role: record.inputs[role].parts for role in ("target", "labeller") if role in record.inputs}
-        labelled = labelled_target(load, target, record.classes, recipe.class_map, self.folder.labels, key)
-        self.datasets, self.labeller_knows = {**self.datasets, "target": labelled}, labelled.known
+        distributed.on_main(SharedWork(self.folder.passes(stage.name)).remove)
 
     @explaining_memory()
     def run(self) -> None:
-        if self.recipe.labeller is not None:
-            self._take_labels(self.recipe.labeller)
+        if "target" in self.datasets:
+            given = self.recipe, self.record, self.folder, self.datasets["target"], str(self.accelerator.device)
+            self.datasets = {**self.datasets, "target": with_labeller(*given)}
         if START not in self.record.results:
             self._conclude(START, journal_length=0, incidents=asdict(Incidents()))
         for name, facts in list(self.record.results.items()):

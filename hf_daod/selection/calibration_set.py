@@ -1,6 +1,6 @@
 """A fixed sample of target images, on which detectors are compared without labels."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -9,8 +9,8 @@ from torch import Tensor
 from hf_daod.batches.collation import normalise, to_unit
 from hf_daod.core.records import Detections
 from hf_daod.core.structures import Images
-from hf_daod.inference.predictor import in_batches
-from hf_daod.inference.tta import Augmentation, detect_augmented
+from hf_daod.inference.passes import Passes
+from hf_daod.inference.tta import Augmentation
 from hf_daod.models.detector import Detector
 from hf_daod.models.preprocessing import Preprocessing
 
@@ -21,6 +21,10 @@ _LARGEST_CROP = 320  # pixels a side
 class CalibrationSet:
     pixels: list[Tensor]  # (3, height, width) uint8 each
     preprocessing: Preprocessing
+    passes: Passes = Passes()
+
+    def first(self, count: int) -> "CalibrationSet":
+        return replace(self, pixels=self.pixels[:count])
 
     def crops(self, device: torch.device) -> Images:
         """One batch without padding: a random part of each image that is not unusually small."""
@@ -35,9 +39,4 @@ class CalibrationSet:
 
     def detect(self, detector: Detector, augmentation: Augmentation = Augmentation()) -> list[Detections]:
         """Every query's best class on each image, with relative boxes."""
-        return in_batches(
-            lambda images: detect_augmented(detector, images, augmentation),
-            self.pixels,
-            self.preprocessing,
-            detector.device,
-        )
+        return self.passes.detect(detector, self.pixels, self.preprocessing, augmentation)

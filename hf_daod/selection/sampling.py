@@ -4,22 +4,20 @@ import heapq
 import itertools
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import xxhash
 
-from hf_daod.batches.views import Sample, View, make_sample
+from hf_daod.batches.views import Sample
 from hf_daod.core.errors import UserError
 from hf_daod.core.grouping import grouped
+from hf_daod.core.progress import tracked
 from hf_daod.core.records import Dataset, Record
-from hf_daod.data.images.decoding import UnreadableImage
 from hf_daod.models.preprocessing import Preprocessing
+from hf_daod.pseudo_labels.labelling import Reading, plain_sample
 from hf_daod.pseudo_labels.looks import Looks, thumbnail
 from hf_daod.selection import constants
-
-_REPEATS_AT_THE_END = 200  # in a row, by which a stream of unknown length has started again
 
 
 def calibration_size(training_images: int) -> int:
@@ -32,37 +30,24 @@ def part_size(training_images: int) -> int:
     return max(4, calibration_size(training_images) // constants.CALIBRATION_IMAGES_PER_PART_IMAGE)
 
 
-def _each_once(records: Iterable[Record]) -> Iterator[Record]:
-    seen, repeats = set(), 0
-    for record in records:
-        repeats = repeats + 1 if (key := record.key) in seen else 0
-        if repeats == _REPEATS_AT_THE_END:
-            return
-        if not repeats:
-            seen.add(key)
-            yield record
+def draw_records(dataset: Dataset, count: int, reading: Reading) -> list[Record]:
+    """Up to `count` random images of those that training reads, or more if it reads fewer.
 
-
-def draw_samples(
-    dataset: Dataset, preprocessing: Preprocessing, count: int, seed: int, reading: tuple[int, int] | None = None
-) -> Iterator[Sample]:
-    """Up to `count` random images, resized and not augmented.
-
-    `reading` is training's seed and number of images. A stream is read as far, since it may be sorted by camera.
+    A stream is read as far as training will, since it may be sorted by camera.
     """
-    if reading is None or dataset.is_shuffled_whole:
-        records: Iterable[Record] = (
-            pair[0] for pair in itertools.islice(dataset.endless(seed), min(count, dataset.size or count))
-        )
-    else:
-        length = min(
-            max(count, reading[1]), dataset.size or constants.MOST_STREAMED_IMAGES, constants.MOST_STREAMED_IMAGES
-        )
-        read = _each_once(record for record, _ in itertools.islice(dataset.endless(reading[0]), length))
-        records = heapq.nsmallest(count, read, lambda own: xxhash.xxh3_64_intdigest(os.fsencode(own.key), seed))
-    for record in records:
-        with suppress(UnreadableImage):  # training names and counts it
-            yield make_sample(record, View(mirror=False), preprocessing, seed)
+    length = count if dataset.is_shuffled_whole else max(count, min(reading.images, constants.MOST_STREAMED_IMAGES))
+    reading = replace(reading, images=length)
+    read = tracked(reading.records(dataset), "Drawing images", dataset.size and reading.count(dataset))
+    if dataset.is_shuffled_whole:
+        return list(read)
+    return heapq.nsmallest(count, read, lambda own: xxhash.xxh3_64_intdigest(os.fsencode(own.key), reading.seed))
+
+
+def as_samples(records: Sequence[Record], preprocessing: Preprocessing) -> Iterator[Sample]:
+    """The readable ones, resized and not augmented."""
+    return filter(
+        None, (plain_sample(preprocessing, each) for each in tracked(records, "Reading images", len(records)))
+    )
 
 
 class _DistinctImages:

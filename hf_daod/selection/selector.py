@@ -10,7 +10,6 @@ import numpy as np
 from scipy.stats import binomtest
 from torch import Tensor
 
-from hf_daod import distributed
 from hf_daod.models.detector import Detector
 from hf_daod.selection.constants import MARGIN, PATIENCE
 from hf_daod.selection.judge import Judge, Verdict, has_fallen
@@ -35,7 +34,7 @@ class SelectorState:
 
 
 class Selector:
-    """The main process does the work and holds the weights. The others get its state."""
+    """All processes share the judge's passes and reach the same verdicts."""
 
     def __init__(self, new_judge: Callable[[], Judge], first: int = 0, source_step: int = 0) -> None:
         """`first` counts the earlier stages' steps, and `source_step` those that made the source detector."""
@@ -70,24 +69,20 @@ class Selector:
 
     def _consider(self, detector: Detector, step: int) -> dict[str, float]:
         """The choice is the latest detector that is sound, clearly above the source, and near the best so far."""
-
-        def work() -> tuple[dict[str, float], SelectorState]:
-            state, verdict = self.state, self._judge.examine(detector.eval())
-            state.objection = self._objection(verdict)
-            rising = not verdict.drift and verdict.agreement > state.top_agreement
-            state.top_agreement = verdict.agreement if rising else state.top_agreement
-            # External labels don't drift with the student, so one that nears them is catching up.
-            catching_up = self._judge.has_external and verdict.agreement > state.last_agreement
-            state.last_agreement = float(np.nan_to_num(verdict.agreement))
-            state.misses = 0 if rising or catching_up or not state.objection or step == 0 else state.misses + 1
-            if not state.objection:
-                state.chosen_step, state.threshold = step, verdict.threshold
-                state.ahead, state.groups = verdict.ahead, verdict.groups
-                self.weights = {key: t.detach().to("cpu", copy=True) for key, t in detector.state_dict().items()}
-            values = {name: getattr(verdict, name) for name in ("agreement", "box_size", "box_count")}
-            return values | {"source_agreement": self._judge.source.agreement}, state
-
-        values, self.state = distributed.on_main(work)
+        state, verdict = self.state, self._judge.examine(detector.eval())
+        state.objection = self._objection(verdict)
+        rising = not verdict.drift and verdict.agreement > state.top_agreement
+        state.top_agreement = verdict.agreement if rising else state.top_agreement
+        # External labels don't drift with the student, so one that nears them is catching up.
+        catching_up = self._judge.has_external and verdict.agreement > state.last_agreement
+        state.last_agreement = float(np.nan_to_num(verdict.agreement))
+        state.misses = 0 if rising or catching_up or not state.objection or step == 0 else state.misses + 1
+        if not state.objection:
+            state.chosen_step, state.threshold = step, verdict.threshold
+            state.ahead, state.groups = verdict.ahead, verdict.groups
+            self.weights = {key: t.detach().to("cpu", copy=True) for key, t in detector.state_dict().items()}
+        values = {name: getattr(verdict, name) for name in ("agreement", "box_size", "box_count")}
+        values["source_agreement"] = self._judge.source.agreement
         return {f"selection/{name}": value for name, value in values.items()}
 
     def check(self, teacher: Detector, step: int, steps: int) -> dict[str, float]:
@@ -114,13 +109,12 @@ class Selector:
         return reason + " Training stopped early." * state.stopped
 
     def conclude(self, teacher: Detector, source: Detector) -> tuple[Detector, dict[str, Any]]:
-        """The detector to export, which only the main process has whole, and the summary's account of it."""
+        """The detector to export, and the summary's account of it."""
         step, facts = self.state.chosen_step, {"mode": "auto", "reason": self._reason()}
         if step is None:
             return source, facts | {"step": self._source_step, "is_source": True}
-        if distributed.is_main():
-            assert self.state.threshold is not None
-            teacher.load_state_dict(self.weights)
-            teacher.threshold = self.state.threshold
+        assert self.state.threshold is not None
+        teacher.load_state_dict(self.weights)
+        teacher.threshold = self.state.threshold
         lead = {"groups_of_images": self.state.groups, "ahead_on": self.state.ahead}
         return teacher, facts | {"step": self._first + step, "is_source": False, "lead": lead}

@@ -9,24 +9,27 @@ from statistics import mean
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from hf_daod.batches.views import Sample
 from hf_daod.core.errors import require
 from hf_daod.core.records import CONFIDENT, Dataset, Detections
+from hf_daod.inference.passes import Passes, image_key
 from hf_daod.inference.tta import Augmentation
 from hf_daod.models.detector import Detector
 from hf_daod.models.foundation import FoundationModel
 from hf_daod.models.preprocessing import Preprocessing
-from hf_daod.pseudo_labels.constants import MOST_LABELLED_AHEAD, MOST_SOURCE_IMAGES, MOST_TARGET_IMAGES
-from hf_daod.pseudo_labels.ensemble import Ensemble, image_key
+from hf_daod.pseudo_labels.constants import MOST_SOURCE_IMAGES, MOST_TARGET_IMAGES
+from hf_daod.pseudo_labels.ensemble import Ensemble
+from hf_daod.pseudo_labels.labeller import LabelledTarget
+from hf_daod.pseudo_labels.labelling import Reading
 from hf_daod.pseudo_labels.second_opinion import (
     NO_SECOND_OPINION,
     Fitting,
     backbone_if_available,
     images_that_fit,
     patch_grid,
+    source_examples,
 )
 from hf_daod.pseudo_labels.sources import with_external
 from hf_daod.pseudo_labels.thresholds import class_thresholds
@@ -34,7 +37,7 @@ from hf_daod.selection.adabn import choose_norms_by_look
 from hf_daod.selection.calibration_set import CalibrationSet
 from hf_daod.selection.consistency import flip_consistency
 from hf_daod.selection.constants import SCALE_BOXES, SCALE_IMAGES
-from hf_daod.selection.sampling import TargetSample, calibration_size, draw_samples, part_size
+from hf_daod.selection.sampling import TargetSample, as_samples, calibration_size, draw_records, part_size
 from hf_daod.selection.views import bears_mosaics, judging_views, suited_scales, teaching_views, try_scales
 
 logger = logging.getLogger(__name__)
@@ -57,6 +60,9 @@ class SurveyOptions:
     @property
     def needs_survey(self) -> bool:
         return self.calibrate or self.tta or self.second_opinion != NO_SECOND_OPINION or self.threshold is None
+
+    def lets_vote(self, ensemble: Ensemble) -> bool:
+        return self.tta or bool(ensemble.heads)
 
     @property
     def fixed_threshold(self) -> float:
@@ -106,7 +112,8 @@ def _reference(
     """The judge's boxes: the same voters, but on other views and with other heads."""
     samples = drawn.at(drawn.calibration)
     labelled = [sample.objects for sample in samples]
-    found = replace(ensemble, views=views, heads=()).compute([sample.pixels for sample in samples], labelled)
+    judging = replace(ensemble, views=views, heads=(), passes=ensemble.passes.titled("Making the judge's reference"))
+    found = judging.compute([sample.pixels for sample in samples], labelled)
     found = found if fitting is None else fitting.reference(drawn.calibration, found)
     if ensemble.labeller_knows:
         return found
@@ -116,54 +123,50 @@ def _reference(
 
 @dataclass(frozen=True)
 class Surveyor:
-    """It looks at no more images than training will."""
+    """It looks at no more images than training will. All processes take the same survey, and share its passes."""
 
     options: SurveyOptions
     source: Detector
     preprocessing: Preprocessing
     datasets: Mapping[str, Dataset]  # the target, and maybe the source
-    training_images: int
+    reading: Reading  # of the target
     seed: int = 0
-    reading_seed: int = 0  # of the order in which training reads the target
     mirror: bool = True
     keeps_source: bool = False  # the export must do as well as before on the source
-    labeller_knows: Sequence[bool] = ()  # by class, where the target's external labels are a labeller's
+    passes: Passes = Passes()
 
     def _draw(self, dataset: Dataset, count: int, among: int = 1) -> Iterator[Sample]:
         """`among` datasets share what training reads."""
-        reading = self.reading_seed, self.training_images // among
-        return draw_samples(dataset, self.preprocessing, count, self.seed, reading)
+        records = draw_records(dataset, count, replace(self.reading, images=self.reading.images // among))
+        return as_samples(
+            dataset.labelled(records) if isinstance(dataset, LabelledTarget) else records, self.preprocessing
+        )
 
-    def _images(self, samples: Sequence[Sample]) -> CalibrationSet:
-        return CalibrationSet([sample.pixels for sample in samples], self.preprocessing)
+    def _images(self, samples: Sequence[Sample], title: str = "Judging") -> CalibrationSet:
+        return CalibrationSet([sample.pixels for sample in samples], self.preprocessing, self.passes.titled(title))
 
-    def _draw_target(self, backbone: FoundationModel | None) -> tuple[TargetSample, Iterator[Sample]]:
-        """And the other images, if the target is small enough to be labelled whole."""
-        target, images = self.datasets["target"], self.training_images
+    def _draw_target(self, backbone: FoundationModel | None) -> TargetSample:
+        target, images = self.datasets["target"], self.reading.images
         most = max(calibration_size(images), min(MOST_TARGET_IMAGES, images))
-        is_small = target.size is not None and target.size <= min(MOST_LABELLED_AHEAD, images)
-        samples = self._draw(target, max(most, images * is_small))
-        first = list(itertools.islice(samples, most))
+        first = list(self._draw(target, most))
         if backbone is not None and first:
-            most = min(
-                most, images_that_fit(backbone, patch_grid([each.size for each in first[: calibration_size(images)]]))
-            )
+            grid = patch_grid([each.size for each in first[: calibration_size(images)]])
+            most = min(most, images_that_fit(backbone, grid))
         several = target.targets()
         share = max(1, min(part_size(images), most // (2 * len(several) or 1)))
         targets = {own.name: self._draw(own, share, len(several)) for own in several}
-        return TargetSample.of(first, targets, images, most), samples if is_small else iter(())
+        return TargetSample.of(first, targets, images, most)
 
     def _ensemble(self, drawn: TargetSample) -> tuple[dict[str, Any], Ensemble]:
         """Without heads, and with the summary's account of its norms."""
         options, chosen, start, by_look = self.options, {"norms": "source"}, self.source, list[Detector]()
         if options.calibrate and start.has_norms:
-            looks = [
-                self._images(drawn.at([place for place in drawn.calibration if place in own])) for own in drawn.by_look
-            ]
+            places = ([place for place in drawn.calibration if place in own] for own in drawn.by_look)
+            looks = [self._images(drawn.at(own), "Trying AdaBN") for own in places]
             chosen, start, by_look = choose_norms_by_look(start, looks, self.keeps_source, self.mirror)
         grid = patch_grid([sample.size for sample in drawn.at(drawn.calibration)])
         ensemble = Ensemble(start, self.preprocessing, [Augmentation()], options.second_opinion, grid=grid)
-        return chosen, replace(ensemble, looks=drawn.looks, by_look=by_look)
+        return chosen, replace(ensemble, looks=drawn.looks, by_look=by_look, passes=self.passes.titled("Trying views"))
 
     def _try_scales(
         self, ensemble: Ensemble, pixels: Sequence[Tensor], plain: Sequence[Detections]
@@ -174,13 +177,26 @@ class Surveyor:
         side = max(min(image.shape[1:]) for image in pixels)
         return try_scales(lambda scale: mean(flip_consistency(detect, classes, self.mirror, scale)), side)
 
+    def _label(
+        self, ensemble: Ensemble, samples: Sequence[Sample], backbone: FoundationModel | None, source: Iterator[Sample]
+    ) -> tuple[list[Detections], Fitting | None]:
+        """With a `backbone`, add the second opinion. It learns from the other voters, and from the source's labels."""
+        pixels, passes = [sample.pixels for sample in samples], self.passes.titled("Asking for a second opinion")
+        ensemble.passes = self.passes.titled("Labelling")
+        found, fitting = ensemble.compute(pixels, [sample.objects for sample in samples]), None
+        if backbone is not None:
+            examples = passes.tokens(backbone, pixels, ensemble.grid), found, *source_examples(source, backbone, passes)
+            fitting = Fitting(len(self.source.classes), self.source.device, *examples, passes, self.seed)
+            ensemble.heads, found = fitting.teaching_heads, fitting.labels
+        ensemble.known = dict(zip(map(image_key, pixels), found, strict=True))
+        return found, fitting
+
     def take(self) -> Survey:
         logger.info("Looking at the target images before training.")
-        torch.manual_seed(self.seed)
         backbone, outcome = backbone_if_available(self.options.second_opinion, self.source.device)
-        drawn, others = self._draw_target(backbone)
+        drawn = self._draw_target(backbone)
         chosen, ensemble = self._ensemble(drawn)
-        calibration, fitting, scales = drawn.at(drawn.calibration), None, [1.0]
+        calibration, scales, training_images = drawn.at(drawn.calibration), [1.0], self.reading.images
         images = self._images(calibration)
         plain = ensemble.detect_in_view(images.pixels, Augmentation())
         if self.options.tta:
@@ -189,19 +205,17 @@ class Surveyor:
             chosen |= {"scales": scales, "bears_mosaics": bears_mosaics(tried)}
             chosen["consistency_by_scale"] = {str(scale): round(value, 2) for scale, value in tried.items()}
             ensemble.views = teaching_views(scales, self.mirror)
-        if votes := self.options.tta or backbone is not None:  # the papers' teacher has no ensemble
-            ensemble.labeller_knows, ensemble.threshold = self.labeller_knows, self.source.default_threshold
-        most = min(MOST_SOURCE_IMAGES, self.training_images)
-        labelled = self._draw(self.datasets["source"], most) if "source" in self.datasets else iter(())
-        kept = list(itertools.islice(labelled, 2 * part_size(self.training_images) * self.keeps_source))
+        if self.options.tta or backbone is not None:  # the papers' teacher has no ensemble
+            target, ensemble.threshold = self.datasets["target"], self.source.default_threshold
+            ensemble.labeller_knows = target.known if isinstance(target, LabelledTarget) else ()
+        most = min(MOST_SOURCE_IMAGES, training_images)
+        wants_source = "source" in self.datasets and (self.keeps_source or backbone is not None)
+        labelled = self._draw(self.datasets["source"], most) if wants_source else iter(())
+        kept = list(itertools.islice(labelled, 2 * part_size(training_images) * self.keeps_source))
         if backbone is not None:
             chosen["backbone_type"] = backbone.model_type
-            fitting = ensemble.fit_heads(backbone, drawn.samples, itertools.chain(kept, labelled))
-        found = ensemble.label_ahead(calibration) if fitting is None else fitting.labels
-        if votes:
-            ensemble.label_ahead(
-                each for each in itertools.chain(drawn.samples, others) if image_key(each.pixels) not in ensemble.known
-            )
+        samples = calibration if backbone is None else drawn.samples
+        found, fitting = self._label(ensemble, samples, backbone, itertools.chain(kept, labelled))
         return Survey(
             chosen | {"second_opinion": outcome},
             class_thresholds(found, len(self.source.classes)),
@@ -213,5 +227,5 @@ class Surveyor:
             drawn.parts(),
             self._images(kept),
             [sample.objects for sample in kept],
-            self.training_images,
+            training_images,
         )

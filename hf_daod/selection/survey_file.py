@@ -15,6 +15,7 @@ from torch import Tensor
 from hf_daod.core.errors import UserError
 from hf_daod.core.files import atomic
 from hf_daod.core.records import Detections
+from hf_daod.inference.passes import Passes
 from hf_daod.inference.tta import Augmentation
 from hf_daod.models.detector import Detector
 from hf_daod.models.preprocessing import Preprocessing
@@ -63,7 +64,9 @@ def read_facts(path: Path) -> dict[str, Any]:
         raise UserError(f"{path} is damaged ({error}). Delete it, and the same command makes it again.") from error
 
 
-def load_survey(path: Path, options: SurveyOptions, source: Detector, preprocessing: Preprocessing) -> Survey:
+def load_survey(
+    path: Path, options: SurveyOptions, source: Detector, preprocessing: Preprocessing, passes: Passes = Passes()
+) -> Survey:
     """`source` becomes the ensemble's."""
     parts: defaultdict[str, dict[str, Tensor]] = defaultdict(dict)
     facts = read_facts(path)
@@ -77,10 +80,7 @@ def load_survey(path: Path, options: SurveyOptions, source: Detector, preprocess
     def boxes(part: str) -> list[Detections]:
         return [Detections.from_rows(rows.numpy()) for rows in in_order(part)]
 
-    heads = []
-    for weights in (parts[name] for name in sorted(parts) if name.startswith("head")):
-        heads.append(TokenHead(weights["reduce.weight"].shape[1], len(source.classes)).to(source.device).eval())
-        heads[-1].load_state_dict(weights)
+    heads = [TokenHead.of(parts[name], source.device) for name in sorted(parts) if name.startswith("head")]
     by_look = [source.frozen_copy() for name in parts if name.startswith("look")]
     for index, detector in enumerate(by_look):
         detector.load_state_dict(parts[f"look{index}"], strict=False)
@@ -90,16 +90,17 @@ def load_survey(path: Path, options: SurveyOptions, source: Detector, preprocess
     plain = {name: facts[name] for name in ("labeller_knows", "threshold", "teacher_limit")}
     ensemble = Ensemble(source, preprocessing, views, options.second_opinion, heads, grid, known, **plain)
     ensemble.looks, ensemble.by_look = Looks(facts["looks"]), by_look
+    ensemble.passes = Passes(passes.bf16)
     return Survey(
         facts["chosen"],
         np.array(facts["thresholds"], np.float32),
         ensemble,
-        CalibrationSet(in_order("pixels"), preprocessing),
+        CalibrationSet(in_order("pixels"), preprocessing, passes.titled("Judging")),
         boxes("reference"),
         boxes("plain"),
         facts["has_external"],
         facts["parts"],
-        CalibrationSet(in_order("source_pixels"), preprocessing),
+        CalibrationSet(in_order("source_pixels"), preprocessing, passes.titled("Judging")),
         boxes("source_labels"),
         facts["training_images"],
         facts["step"],

@@ -1,24 +1,12 @@
-"""A run's values over time: to metrics.jsonl, to Accelerate's trackers and to the progress bar."""
+"""A run's values over time: to metrics.jsonl and to Accelerate's trackers."""
 
 import json
-import logging
 import math
-import time
-from collections.abc import Iterator
-from contextlib import contextmanager
-from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-from rich import get_console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
-
 from hf_daod import distributed
 from hf_daod.core.errors import UserError
-
-logger = logging.getLogger(__name__)
-
-_SECONDS_BETWEEN_LINES = 30
 
 
 class MetricsLog:
@@ -48,27 +36,3 @@ class MetricsLog:
                 f"Could not write {self._path}: {error}. The last checkpoint is whole. "
                 "Free some space, then run the same command again."
             ) from error
-
-
-@contextmanager
-def progress_bar(stage: str, done: int, steps: int) -> Iterator[Any]:
-    """Yield `show(done, loss)`. A terminal gets a bar, and a log file a line every half minute."""
-    console, first, started = get_console(), done, time.monotonic()
-    live = console.is_terminal or console.is_jupyter
-    columns = (TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TextColumn("{task.fields[status]}"))
-    last_line = started
-
-    with Progress(*columns, console=console, disable=not (live and distributed.is_main())) as bar:
-        task = bar.add_task(stage, total=steps, completed=done, status="")
-
-        def show(done: int, loss: float) -> None:
-            nonlocal last_line
-            now = time.monotonic()
-            rate = (done - first) / (now - started)
-            status = f"loss {loss:.3f}, {rate:.3g} steps/s, {timedelta(seconds=round((steps - done) / rate))} left"
-            bar.update(task, completed=done, status=status)
-            if not live and (now - last_line > _SECONDS_BETWEEN_LINES or done in (first + 1, steps)):
-                logger.info("%s %d/%d: %s", stage, done, steps, status)
-                last_line = now
-
-        yield show

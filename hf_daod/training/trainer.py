@@ -14,16 +14,18 @@ import torch
 from hf_daod import distributed
 from hf_daod.batches.loader import Draw, Loader, Position
 from hf_daod.core.errors import UserError, require
+from hf_daod.core.interrupts import Interrupted, stop_requests
+from hf_daod.core.progress import progress
 from hf_daod.method import Step
 from hf_daod.training.checkpoints import Checkpoint, Checkpoints
-from hf_daod.training.interrupts import Interrupted, stop_requests
 from hf_daod.training.learner import Learner
-from hf_daod.training.metrics_log import MetricsLog, progress_bar
+from hf_daod.training.metrics_log import MetricsLog
 from hf_daod.training.optimization import Schedule
 
 logger = logging.getLogger(__name__)
 
 _MOST_SKIPPED_IN_A_ROW = 10
+_SECONDS_BETWEEN_SAVES, _MOST_TIME_SAVING = 55, 0.05  # with a step and the save itself, a minute; and a share
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,16 +34,21 @@ class TrainerConfig:
     """Decides the order of images, their augmentation, masks and new weights."""
     checkpoint_every: int | None = None
     """Steps between checkpoints, besides those by time."""
-    checkpoint_minutes: float = 10
-    """Minutes between checkpoints."""
+    checkpoint_minutes: float | None = None
+    """Minutes between checkpoints. By default one, or more if saving would take over a twentieth of the time."""
     keep_checkpoints: int = 2
     """How many of the newest checkpoints stay."""
 
     def __post_init__(self) -> None:
         require(self.seed >= 0, "seed", "0 or more")
         require(self.checkpoint_every is None or self.checkpoint_every > 0, "checkpoint_every", "positive")
-        require(self.checkpoint_minutes > 0, "checkpoint_minutes", "positive")
+        require(self.checkpoint_minutes is None or self.checkpoint_minutes > 0, "checkpoint_minutes", "positive")
         require(self.keep_checkpoints > 0, "keep_checkpoints", "positive")
+
+    def seconds_between_saves(self, last_save_took: float) -> float:
+        if self.checkpoint_minutes is not None:
+            return 60 * self.checkpoint_minutes
+        return max(_SECONDS_BETWEEN_SAVES, last_save_took / _MOST_TIME_SAVING)
 
 
 @dataclass(frozen=True)
@@ -177,31 +184,33 @@ class Trainer:
             self._look(lambda: False)
         else:
             self._resume(checkpoint)
-        config, streak, saved_at = self.config, 0, time.monotonic()
+        config, streak, saved_at, saving = self.config, 0, time.monotonic(), 0.0
         with (
             stop_requests() as stop_requested,
             closing(self.loader.draws(self.positions[-1])) as draws,
-            progress_bar(self.span.name, self.done, self.span.steps) as show,
+            progress(self.span.name, self.span.steps, self.done, is_lasting=True) as show,
         ):
             while not self.finished:
                 draw = next(draws)
                 step, taken = self._step(draw)
                 streak = 0 if taken else streak + 1
                 if taken:
-                    show(self.done, step.logs["loss/total"])
+                    show(self.done, f"loss {step.logs['loss/total']:.3f}")
                     self._look(stop_requested)
                 else:
                     self._complain(step, streak)
                 # Clocks, signals and bad files differ between processes, and what they do about them must not.
-                late = time.monotonic() - saved_at > 60 * config.checkpoint_minutes
+                late = time.monotonic() - saved_at > config.seconds_between_saves(saving)
                 flags: Any = torch.tensor([stop_requested(), late, bool(draw.unreadable)], dtype=torch.int32)
                 stopping, late, unreadable = distributed.largest(flags).tolist()
                 if unreadable:
                     self._note_unreadable(draw)
                 due = taken and step.ends_period(config.checkpoint_every)
                 if stopping or late or due or self.finished:
+                    started = time.monotonic()
                     self.save()
                     saved_at = time.monotonic()
+                    saving = saved_at - started
                 if stopping:
                     raise Interrupted(
                         f"Stopped and saved at step {self.done} of {self.span.name}. The same command resumes."

@@ -8,7 +8,7 @@ from hf_daod.batches.collation import normalise
 from hf_daod.core.boxes import to_centres
 from hf_daod.core.records import Detections
 from hf_daod.core.structures import Predictions
-from hf_daod.inference.tta import detect_augmented, detect_merged, merge
+from hf_daod.inference.tta import detect_augmented, merge
 from hf_daod.models.preprocessing import Preprocessing
 from hf_daod.selection.views import judging_views, teaching_views
 
@@ -34,7 +34,7 @@ def test_every_view_puts_a_box_in_its_place(seed):
     picture[:, top : top + 20, left : left + 15] = 1
     images, detector = normalise([picture], Preprocessing()), SimpleNamespace(predict=box_finder)
     singles = [detect_augmented(detector, images, view)[0] for view in (*TEACHING_VIEWS, *JUDGING_VIEWS)]
-    for found in (*singles, *detect_merged(detector, images, TEACHING_VIEWS)):
+    for found in (*singles, merge(singles)):
         # Half a pixel of the smallest view.
         np.testing.assert_allclose(found.boxes * ([width, height] * 2), [[left, top, left + 15, top + 20]], atol=0.6)
         assert found.scores == pytest.approx([1 / (1 + np.exp(-1))])

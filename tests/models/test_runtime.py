@@ -17,7 +17,8 @@ def test_the_launchers_number_of_threads_is_kept_and_told(monkeypatch, caplog):
     monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "no")  # as `accelerate launch` leaves them
     changes = []
     monkeypatch.setattr(torch, "set_num_threads", changes.append)
-    runtime.prepare(torch.device("cpu"), "torch")
+    runtime.prepare(torch.device("cpu"))
+    runtime.checked_backend(torch.device("cpu"), "torch")
     assert not changes and f"with {torch.get_num_threads()} threads" in caplog.text
 
 

@@ -1,4 +1,5 @@
 import io
+import itertools
 
 import numpy as np
 import pytest
@@ -7,7 +8,9 @@ from PIL import Image
 from hf_daod.core.records import CONFIDENT, Dataset, Detections, Record
 from hf_daod.inference.tta import on_common_scale
 from hf_daod.models.preprocessing import Preprocessing, size_rule
-from hf_daod.pseudo_labels.labeller import labelled_target
+from hf_daod.pseudo_labels.labeller import LabelledTarget
+from hf_daod.pseudo_labels.labelling import Reading
+from hf_daod.shared_work import SharedWork
 from tests import reference
 
 
@@ -21,7 +24,7 @@ class Rows(Dataset):
         return iter(self.records)
 
     def endless(self, *_):
-        raise NotImplementedError
+        return ((record, None) for record in itertools.cycle(self.records))
 
 
 def png(seed):
@@ -36,11 +39,12 @@ def test_rows_of_one_name_get_their_own_boxes_and_an_unreadable_one_none(tmp_pat
 
     def labelled(images, name):
         loaded = labeller, Preprocessing(size_rule(64))
-        target = labelled_target(lambda: loaded, Rows(images), labeller.classes, {}, tmp_path / name, {})
+        target = LabelledTarget(Rows(images), lambda: loaded, labeller.classes, {}, SharedWork(tmp_path / name))
+        target.label_what_is_read(Reading(0, 1000))
         return [record.external for record in target]
 
     first, broken, second = labelled([png(0), b"no image", png(1)], "all")
-    assert broken is None and not np.allclose(first.scores[:3], second.scores[:3])
+    assert not broken and not np.allclose(first.scores[:3], second.scores[:3])
     np.testing.assert_array_equal(labelled([png(1)], "one")[0].rows(), second.rows())
 
 

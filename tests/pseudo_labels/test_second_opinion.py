@@ -43,7 +43,7 @@ def test_a_head_finds_what_its_labels_missed_and_has_no_vote_on_a_class_that_it_
         labels.append(
             Detections.from_rows([*rows, (other_x / 8, other_y / 6, (other_x + 1) / 8, (other_y + 1) / 6, 1, 0.9)])
         )
-    head = TokenHead(16, 2).fit(tokens, labels, np.full(2, 0.3))
+    head = TokenHead(16, 2, [0, 1]).fit(tokens, labels, np.full(2, 0.3))
     assert head.votes.tolist() == [1, 0]
     for own, truth in zip(tokens[::3], truths[::3], strict=True):
         found = with_heads(Detections.from_rows([]), [head], own).above(0.15)  # with half of the votes

@@ -11,7 +11,11 @@ from PIL import Image
 
 import hf_daod
 from hf_daod.core.errors import UserError
+from hf_daod.core.records import Detections
+from hf_daod.core.run_folder import RunFolder
 from hf_daod.models.storage import load_for_inference, save_model
+from hf_daod.pseudo_labels.labeller import KNOWN, LABELS
+from hf_daod.shared_work import SharedWork
 from tests import reference
 from tests.families import FAMILIES, write_tiny
 from tests.runs import adapt, write_shapes
@@ -104,20 +108,15 @@ def test_a_labeller_teaches_a_blind_student_and_labels_once(shapes, tmp_path, mo
         "target": shapes,
         "labeller": tmp_path / "labeller",
     }
-    summary, labels = (
-        adapt("adapt", tmp_path / "run", steps=2, **options),
-        tmp_path / "run" / "stages" / "labeller.jsonl",
-    )
+    summary, work = adapt("adapt", tmp_path / "run", steps=3, **options), SharedWork(RunFolder(tmp_path / "run").labels)
     assert summary["settings"]["labeller"] == "labeller" and "lacks ellipse" in caplog.text
-    whole = labels.read_text()
-    heading, entry, end = map(json.loads, whole.splitlines())
-    assert heading["known"] == [True, False, True] and len(entry["images"]) == 6 and end is None
-    assert {row[4] for _, rows in entry["images"] for row in rows} == {0, 2}
+    found = [Detections.from_bytes(rows) for _, rows in work.saved(LABELS)]
+    assert list(dict(work.saved(KNOWN))[""]) == [True, False, True]
+    assert len(found) == 6 and set(Detections.joined(found).labels) == {0, 2}
     rows = map(json.loads, (tmp_path / "run" / "metrics.jsonl").read_text().splitlines())
     assert all(row.get("pseudo_labels/per_image", 1) > 0 for row in rows)
 
-    labels.write_text(whole[:-40])  # as a kill would leave it
-    adapt("adapt", tmp_path / "run", steps=3, **options)
-    assert labels.read_text() == whole
-    monkeypatch.setattr("hf_daod.runs.stages.load_for_inference", lambda *_: pytest.fail("it was loaded again"))
+    monkeypatch.setattr(
+        "hf_daod.runs.before_teaching.load_for_inference", lambda *_: pytest.fail("it was loaded again")
+    )
     assert adapt("adapt", tmp_path / "run", steps=4, **options)["steps"] == 4

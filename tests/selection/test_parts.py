@@ -16,6 +16,7 @@ from hf_daod.data.classes import match_classes
 from hf_daod.data.opening import open_dataset
 from hf_daod.models.preprocessing import Preprocessing, size_rule
 from hf_daod.models.storage import save_model
+from hf_daod.pseudo_labels.labelling import Reading
 from hf_daod.pseudo_labels.sources import PseudoLabels
 from hf_daod.selection.judge import Judge
 from hf_daod.selection.survey import SurveyOptions, Surveyor
@@ -44,7 +45,9 @@ def data(tmp_path_factory):
 def survey_of(target, source=None):
     detector, datasets = reference.detector(), {"target": open_dataset(target, labels=False)}
     datasets |= {"source": match_classes(open_dataset(source), detector.classes)} if source else {}
-    return Surveyor(SurveyOptions(calibrate=True), detector, SMALL, datasets, 512, keeps_source=bool(source)).take()
+    return Surveyor(
+        SurveyOptions(calibrate=True), detector, SMALL, datasets, Reading(0, 512), keeps_source=bool(source)
+    ).take()
 
 
 def test_each_look_gets_the_norms_that_suit_it_and_the_majoritys_are_refused_for_all(data):

@@ -12,7 +12,8 @@ from hf_daod.core.records import Dataset, Record
 from hf_daod.data.joining import join
 from hf_daod.data.opening import open_dataset
 from hf_daod.models.preprocessing import Preprocessing, size_rule
-from hf_daod.selection.sampling import TargetSample, draw_samples
+from hf_daod.pseudo_labels.labelling import Reading
+from hf_daod.selection.sampling import TargetSample, as_samples, draw_records
 from hf_daod.selection.survey import SurveyOptions, Surveyor
 from tests import reference
 from tests.training.shapes import picture, write_labelled
@@ -44,20 +45,24 @@ def scenes(count, first=0, divisor=1):
     return [picture(3 * number)[0].point(lambda value: value // divisor) for number in range(first, first + count)]
 
 
+def draw_samples(dataset, preprocessing, count, training_images):
+    return as_samples(draw_records(dataset, count, Reading(0, training_images)), preprocessing)
+
+
 def sample_of(images, training_images=1024):
-    drawn = draw_samples(Sorted(images), SMALL, 512, 0, (0, training_images))
+    drawn = draw_samples(Sorted(images), SMALL, 512, training_images)
     return TargetSample.of(drawn, {}, training_images, 512)
 
 
 def test_a_sorted_stream_is_sampled_as_far_as_training_reads_it():
     cameras = [Image.new("RGB", (8, 8), (50 * (number // 100), number % 100, 0)) for number in range(500)]
-    drawn = draw_samples(stream := Sorted(cameras), Preprocessing(size_rule(8)), 100, 0, (0, 400))
+    drawn = draw_samples(stream := Sorted(cameras), Preprocessing(size_rule(8)), 100, 400)
     counts = Counter(sample.pixels[0, 0, 0].item() for sample in drawn)
     assert sorted(counts) == [0, 50, 100, 150] and min(counts.values()) > 12 and stream.read == 400
 
 
 def test_a_short_stream_gives_each_image_once_and_is_not_read_for_ever():
-    assert len(list(draw_samples(stream := Sorted(scenes(3)), SMALL, 50, 0, (0, 10**6)))) == 3 and stream.read < 300
+    assert len(list(draw_samples(stream := Sorted(scenes(3)), SMALL, 50, 10**6))) == 3 and stream.read < 300
 
 
 def test_noisy_copies_of_a_frame_count_once_and_a_small_object_makes_a_new_one():
@@ -78,5 +83,5 @@ def test_a_small_part_that_looks_different_is_found_and_judged_whole(dark, sizes
 def test_each_target_is_a_part_however_small(tmp_path):
     folders = [write_labelled(tmp_path / name, numbers) for name, numbers in (("a", range(60)), ("b", range(90, 93)))]
     datasets = {"target": join([open_dataset(folder, labels=False) for folder in folders])}
-    survey = Surveyor(SurveyOptions(), reference.detector(), SMALL, datasets, 16).take()
+    survey = Surveyor(SurveyOptions(), reference.detector(), SMALL, datasets, Reading(0, 16)).take()
     assert [len(survey.parts[f"the images of {name}"]) for name in "ab"] == [4, 3]

@@ -16,6 +16,7 @@ import hf_daod
 from hf_daod.data.opening import open_dataset
 from hf_daod.models.preprocessing import Preprocessing, size_rule
 from hf_daod.models.storage import save_model
+from hf_daod.pseudo_labels.labelling import Reading
 from hf_daod.selection.consistency import flip_consistency
 from hf_daod.selection.judge import Judge, Verdict
 from hf_daod.selection.selector import Selector
@@ -47,7 +48,9 @@ def darkened(original, folder):
 
 def survey_of(folder, detector=None, **options):
     datasets = {"target": open_dataset(folder, labels=False)}
-    return Surveyor(SurveyOptions(**options), detector or reference.detector(), PREPROCESSING, datasets, 512).take()
+    return Surveyor(
+        SurveyOptions(**options), detector or reference.detector(), PREPROCESSING, datasets, Reading(0, 512)
+    ).take()
 
 
 def selector_of(survey):

@@ -11,7 +11,8 @@ from transformers.models.deformable_detr.modeling_deformable_detr import inverse
 
 from hf_daod.core.structures import Images, Predictions, Stem
 from hf_daod.models.detector import Detector, FeatureMap, Output, Part
-from hf_daod.models.fast.products import dense, working_type
+from hf_daod.models.fast.cpu_operators import working_type
+from hf_daod.models.fast.products import dense
 from hf_daod.models.parts import backbone
 from hf_daod.models.parts.class_heads import replace_rows
 from hf_daod.models.parts.geometry import Geometry, geometry_of, positions_of

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from hf_daod.core.structures import Predictions, Size
 from hf_daod.models.detector import Part
 from hf_daod.models.families.stock_pass import StockPass
+from hf_daod.models.fast.dense_attention import use_own_attention
 from hf_daod.models.parts.class_heads import replace_rows
 
 _REFERENCE_LIMIT = 1e-5  # how near transformers lets a reference come to 0 and 1 before it takes its logit
@@ -17,14 +18,19 @@ _REFERENCE_LIMIT = 1e-5  # how near transformers lets a reference come to 0 and 
 
 class _DenseDetr(StockPass):
     learning_rate = 2e-5  # the published 1e-4 is for a batch of 64. Taught at that rate, DETR bred duplicates.
+    has_deformable_attention = False
 
     def __init__(self, stock: Any, *options: Any, **named: Any) -> None:
         super().__init__(stock, *options, **named)
+        use_own_attention(stock)
         self.levels, self.encoded_channels = 1, self.width
         self.backbone_channels = stock.model.input_projection.in_channels
 
     def parts(self) -> dict[Part, Iterable[nn.Module]]:
         return super().parts() | {"projections": [self.stock.model.input_projection]}
+
+    def _under_autocast(self) -> list[nn.Module]:
+        return [self.stock.model.input_projection, *self.stock.model.decoder.layers]
 
     def class_heads(self) -> list[Any]:
         return [self.stock.class_labels_classifier]

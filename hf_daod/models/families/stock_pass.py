@@ -43,6 +43,10 @@ class StockPass(Detector):
     def _run(self, pixels: Tensor, mask: Tensor | None, sizes: Sequence[Size]) -> tuple[Predictions, Tensor]:
         """Predictions, and the last layer's queries. `mask` is (images, height, width), and None without padding."""
 
+    def _under_autocast(self) -> list[nn.Module]:
+        """The modules beside the backbone and the encoder that compute no coordinates, and so bear bf16."""
+        return []
+
     def canvas_for(self, least: Size) -> Size:
         """The smallest input that the model takes, from this size up."""
         return least
@@ -63,7 +67,7 @@ class StockPass(Detector):
     def _intercepted(self) -> Iterator[dict[nn.Module, Any]]:
         """Keep the outputs of the backbone and the encoder, and run those two as `execution` says.
 
-        Only they keep the caller's autocast. Under bf16 the decoder's boxes would be off by pixels.
+        Only they and `_under_autocast` keep the caller's autocast. Under bf16, boxes would be off by pixels.
         """
         kind, outputs = self.device.type, {}
         precision = partial(torch.autocast, kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind))
@@ -74,7 +78,7 @@ class StockPass(Detector):
             outputs[module] = tree_map_only(Tensor, Tensor.float, output)
             return outputs[module]
 
-        modules = self.network, self._encoder()
+        modules = self.network, self._encoder(), *self._under_autocast()
         for module in modules:
             module.forward = partial(run, module)
         try:

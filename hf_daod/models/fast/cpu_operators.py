@@ -1,4 +1,4 @@
-"""Linear layers and convolutions in float32 on a CPU, each by the fastest way that was measured for its shape.
+"""Linear layers and convolutions on a CPU, each by the fastest way that was measured for its shape.
 
 oneDNN fuses the bias and the ReLU. Its operators for that are private to torch: without them, `F.linear` and
 `F.conv2d` do the work. An operator holds its weight in the form that it needs, and serves until the weight changes.
@@ -52,14 +52,22 @@ def _blas_keeps_up() -> bool:
     return torch.backends.cpu.get_cpu_capability() != "AVX512"
 
 
+@cache
+def has_bf16() -> bool:
+    """Whether the processor multiplies in bf16 itself. Others emulate it, more slowly than float32."""
+    return bool(torch.cpu.get_capabilities().get("avx512_bf16")) and not _blas_keeps_up()
+
+
+def working_type(x: Tensor) -> torch.dtype:
+    """The type in which a product with `x` is taken."""
+    return torch.get_autocast_dtype(x.device.type) if torch.is_autocast_enabled(x.device.type) else x.dtype
+
+
 def serves(x: Tensor) -> bool:
-    return (
-        x.device.type == "cpu"
-        and x.dtype == torch.float32
-        and not torch.is_autocast_enabled("cpu")
-        and not torch.compiler.is_compiling()
-        and _has_fused_operators()
-    )
+    if x.device.type != "cpu" or torch.compiler.is_compiling():
+        return False
+    dtype = working_type(x)
+    return (dtype == torch.float32 or (dtype == torch.bfloat16 and has_bf16())) and _has_fused_operators()
 
 
 def finish(y: Tensor, residual: Tensor | None, relu: bool) -> Tensor:
@@ -74,7 +82,7 @@ def _channels_last(maps: Tensor) -> Tensor:
 
 def _weight_gradient(grad: Tensor, x: Tensor) -> Tensor:
     """gradᵀ·x. oneDNN copies its first operand to transpose it: give it the narrower one, in parts that stay cached."""
-    if _blas_keeps_up():
+    if _blas_keeps_up() or x.dtype == torch.bfloat16:  # torch sends that to oneDNN itself
         return grad.t() @ x
     if grad.shape[1] > x.shape[1]:
         return _weight_gradient(x, grad).t()
@@ -110,6 +118,10 @@ class Convolution(Operator):
             self._packed = torch.ops.mkldnn._reorder_convolution_weight(self.weight, *geometry, x.shape)
         if residual is None:
             return fused(x, self._packed, bias, *geometry, "relu" if relu else "none", [], "")
+        if x.dtype == torch.bfloat16:  # in float32, the fused sum is no faster
+            return fused.binary(
+                x, residual.to(x), self._packed, bias, *geometry, "add", None, "relu" if relu else None, [], ""
+            )
         y = fused(x, self._packed, bias, *geometry, "none", [], "")
         return finish(y.add_(residual), None, relu)
 
@@ -145,7 +157,7 @@ class Winograd(Operator):
     def suits(x: Tensor, layer: Any) -> bool:
         shape = (layer.kernel_size, layer.stride, layer.padding) == ((3, 3), (1, 1), (1, 1))
         wide = all(n >= _WINOGRAD_CHANNELS and n % _CHANNELS_AT_A_TIME == 0 for n in layer.weight.shape[:2])
-        return shape and wide and x.numel() >= _WINOGRAD_PIXELS * x.shape[1]
+        return shape and wide and working_type(x) == torch.float32 and x.numel() >= _WINOGRAD_PIXELS * x.shape[1]
 
     def __call__(self, x: Tensor, bias: Tensor | None, residual: Tensor | None, relu: bool) -> Tensor:
         return self._kernels.convolve(x, self._spectrum, bias, residual, relu)
@@ -176,6 +188,9 @@ class Product(Operator):
 
     def __call__(self, x: Tensor, bias: Tensor | None, residual: Tensor | None, relu: bool) -> Tensor:
         width, fuses_relu = x.shape[-1], relu and residual is None
+        if residual is not None and residual.dtype == torch.bfloat16:  # a ResNet's
+            maps, added = (t.view(1, -1, 1, t.shape[-1]).permute(0, 3, 1, 2) for t in (x, residual))
+            return self._as_convolution(maps, bias, added, relu).permute(0, 2, 3, 1).view_as(residual).detach()
         if not _blas_keeps_up():
             y = torch.ops.mkldnn._linear_pointwise(x, self.weight, bias, "relu" if fuses_relu else "none", [], "")
         elif (
@@ -188,7 +203,8 @@ class Product(Operator):
         else:
             y = finish(F.linear(x, self.weight, bias), None, fuses_relu)
         y = y.detach()  # autograd lets nobody overwrite a view that a function gave
-        return y if residual is None else finish(y.add_(residual), None, relu)
+        # A transformer's residual stream stays in float32.
+        return y if residual is None else finish(y.to(residual).add_(residual), None, relu)
 
     def gradients(self, grad: Tensor, x: Tensor, to_x: bool, to_weight: bool) -> Gradients:
         return (
@@ -210,9 +226,9 @@ class _Differentiable(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> Gradients:
         (x, y, scale), wants, operator = ctx.saved_tensors, ctx.needs_input_grad, ctx.operator
         grad = operator.in_order(grad if y is None else torch.ops.aten.threshold_backward(grad, y, 0))
-        grad_x, grad_weight = operator.gradients(grad, x, *wants[:2])
+        grad_x, grad_weight = operator.gradients(grad.to(x), x, *wants[:2])
         if scale is not None and wants[1]:
-            grad_weight.mul_(scale)
+            grad_weight = grad_weight.float().mul_(scale)
         grad_bias = operator.rows(grad).sum(0) if wants[2] else None
         return grad_x, grad_weight, grad_bias, grad if wants[3] else None, None, None, None
 
@@ -228,10 +244,18 @@ def run(
     relu: bool,
 ) -> Tensor:
     """`relu(kind(weight * scale, *geometry)(x) + bias + residual)`, with gradients for all but the scale."""
-    operator = prepared(
-        kind, lambda: kind(weight.detach() if scale is None else weight * scale, *geometry), weight, scale
-    )
-    x, residual = operator.in_order(x), None if residual is None else operator.in_order(residual)
+    dtype = working_type(x)
+
+    def build() -> Operator:
+        own = (
+            weight.detach().to(dtype)
+            if scale is None
+            else torch.mul(weight, scale, out=torch.empty_like(weight, dtype=dtype))
+        )
+        return kind(own, *geometry)
+
+    operator, bias = prepared((kind, dtype), build, weight, scale), None if bias is None else bias.to(dtype)
+    x, residual = operator.in_order(x.to(dtype)), None if residual is None else operator.in_order(residual)
     if tracks_gradients(x, weight, bias, residual):
         return _Differentiable.apply(x, weight, bias, residual, scale, operator, relu)
     return operator(x, bias, residual, relu)

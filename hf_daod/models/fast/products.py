@@ -2,20 +2,14 @@
 
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from hf_daod.models.fast import cpu_operators
-from hf_daod.models.fast.cpu_operators import Convolution, Product, Winograd, finish
+from hf_daod.models.fast.cpu_operators import Convolution, Product, Winograd, finish, working_type
 from hf_daod.models.prepared import cast_weight
 
 _SMALL_PRODUCT = 2**22  # multiply-adds, below which a call to oneDNN costs more than it saves
-
-
-def working_type(x: Tensor) -> torch.dtype:
-    """The type in which a product with `x` is taken."""
-    return torch.get_autocast_dtype(x.device.type) if torch.is_autocast_enabled(x.device.type) else x.dtype
 
 
 def _cast(x: Tensor, weight: Tensor, bias: Tensor | None, scale: Tensor | None = None) -> tuple[Tensor, Tensor | None]:

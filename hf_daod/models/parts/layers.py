@@ -11,8 +11,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from hf_daod.core.structures import Size
-from hf_daod.models.fast.cpu_operators import ROWS_IN_CACHE, serves
-from hf_daod.models.fast.products import dense, working_type
+from hf_daod.models.fast.cpu_operators import ROWS_IN_CACHE, serves, working_type
+from hf_daod.models.fast.dense_attention import attend
+from hf_daod.models.fast.products import dense
 from hf_daod_kernels import Backend, offset_attention
 
 
@@ -86,7 +87,7 @@ def decoder_layer(
         for projection, source in ((attention.q_proj, placed), (attention.k_proj, placed), (attention.v_proj, x))
     )
     mask = None if real_queries is None else real_queries[:, None, None]
-    mixed = F.scaled_dot_product_attention(query, key, value, mask, dropout).transpose(1, 2).flatten(2)
+    mixed = attend(query, key, value, mask, dropout).transpose(1, 2).flatten(2)
     x = layer.self_attn_layer_norm(_project_and_add(attention.o_proj, mixed, x, dropout))
     attended = _attend(layer.encoder_attn, x + positions, references, memory, backend)
     x = layer.encoder_attn_layer_norm(_project_and_add(layer.encoder_attn.output_proj, attended, x, dropout))

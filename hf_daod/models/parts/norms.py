@@ -1,6 +1,5 @@
 """Batch norms: folding them into convolutions, thawing them, and measuring their statistics."""
 
-from collections.abc import Iterable
 from contextlib import ExitStack
 from typing import Any
 
@@ -8,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import increment_version
 
-from hf_daod.models.fast.cpu_operators import finish, serves
+from hf_daod.models.fast.cpu_operators import finish, serves, working_type
 from hf_daod.models.fast.products import convolve, dense
 from hf_daod.models.prepared import shared_unless_trained
 
@@ -66,7 +65,7 @@ def convolve_and_norm(x: Tensor, conv: Any, norm: Any, residual: Tensor | None =
         return finish(norm(dense(conv, x)), residual, relu)
     scale, shift = scale_and_shift(conv, norm)
     output_pixels = x.numel() // (x.shape[1] * conv.stride[0] * conv.stride[1])
-    if serves(x) and conv.weight[0].numel() > 8 * output_pixels:
+    if serves(x) and working_type(x) == torch.float32 and conv.weight[0].numel() > 8 * output_pixels:
         # On a small map, scaling the output in every pass costs a CPU less than scaling the weight once an update.
         return finish(
             torch.addcmul(shift[:, None, None], convolve(x, conv, conv.weight, None), scale[:, 0]), residual, relu
@@ -77,8 +76,8 @@ def convolve_and_norm(x: Tensor, conv: Any, norm: Any, residual: Tensor | None =
 
 
 @torch.no_grad()
-def measure(network: nn.Module, parts: Iterable[nn.Module], pixels: Tensor) -> None:
-    """Give the norms in `parts` the statistics of these images, each measured after the ones before it changed."""
+def measure(network: nn.Module, pixels: Tensor) -> None:
+    """Give the norms the statistics of these images, each measured after the ones before it changed."""
 
     def take_in(norm: Any, inputs: tuple[Tensor]) -> None:
         variance, mean = torch.var_mean(inputs[0], (0, 2, 3))
@@ -86,6 +85,6 @@ def measure(network: nn.Module, parts: Iterable[nn.Module], pixels: Tensor) -> N
         norm.running_var.copy_(variance.maximum(norm.running_var * _LEAST_VARIANCE))
 
     with ExitStack() as hooks:
-        for norm in (norm for part in parts for norm in batch_norms(part)):
+        for norm in batch_norms(network):
             hooks.enter_context(norm.register_forward_pre_hook(take_in))
         network(pixels)

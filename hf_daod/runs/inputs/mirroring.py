@@ -12,8 +12,9 @@ from hf_daod.core.records import Dataset, Detections
 from hf_daod.inference.tta import SAME_OBJECT, Augmentation, overlaps, suppressed
 from hf_daod.models.detector import Detector
 from hf_daod.models.preprocessing import Preprocessing
+from hf_daod.pseudo_labels.labelling import Reading
 from hf_daod.selection.calibration_set import CalibrationSet
-from hf_daod.selection.sampling import draw_samples
+from hf_daod.selection.sampling import as_samples, draw_records
 
 logger = logging.getLogger(__name__)
 
@@ -87,7 +88,7 @@ def mirrors_by_names(option: bool | Literal["auto"], classes: Sequence[str]) -> 
 
 def mirrors_by_answers(detector: Detector, preprocessing: Preprocessing, dataset: Dataset, seed: int) -> bool:
     """False if the detector, which is in evaluation mode, gives a class's mirror images another class."""
-    samples = draw_samples(dataset, preprocessing, _IMAGES_ASKED, seed)
+    samples = as_samples(draw_records(dataset, _IMAGES_ASKED, Reading(seed, _IMAGES_ASKED)), preprocessing)
     images = CalibrationSet([sample.pixels for sample in samples], preprocessing)
     least = _LEAST_SCORE * detector.threshold
     plain = [found.above(least) for found in images.detect(detector)]

@@ -1,4 +1,4 @@
-"""SIGTERM and Ctrl-C become a request to stop, which the trainer honours between two steps."""
+"""SIGTERM and Ctrl-C. The trainer honours them between two steps. Other work saves as it goes, and stops at once."""
 
 import os
 import signal
@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import FrameType
+from typing import NoReturn
 
 # SIGKILL ends a launcher but not its processes, which would train on unseen and hold the output folder. It is noted
 # on import, since by the time that a stage begins, the parent may already be whatever adopts orphans.
@@ -14,6 +15,25 @@ _LAUNCHER = os.getppid() if {"ACCELERATE_MIXED_PRECISION", "TORCHELASTIC_RUN_ID"
 
 class Interrupted(KeyboardInterrupt):
     """The run was asked to stop, and has saved itself."""
+
+
+def is_orphaned() -> bool:
+    return _LAUNCHER not in (None, os.getppid())
+
+
+def stop_now(*_: object) -> NoReturn:
+    raise Interrupted("Stopped. The work so far is saved, and the same command goes on with it.")
+
+
+@contextmanager
+def on_signals(handle: Callable[[int, FrameType | None], None]) -> Iterator[None]:
+    handled = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    previous = {number: signal.signal(number, handle) for number in handled}
+    try:
+        yield
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
 
 
 @contextmanager
@@ -26,10 +46,5 @@ def stop_requests() -> Iterator[Callable[[], bool]]:
             raise KeyboardInterrupt
         received.add(number)
 
-    handled = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-    previous = {number: signal.signal(number, handle) for number in handled}
-    try:
-        yield lambda: bool(received) or _LAUNCHER not in (None, os.getppid())
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)
+    with on_signals(handle):
+        yield lambda: bool(received) or is_orphaned()
