@@ -88,7 +88,7 @@ class _Transfers(TorchFunctionMode):
 
 def count(setting: Setting) -> Tally:
     """Of a step of `adapt` from collation on, after a step that fills the caches."""
-    tally, (learner, step) = Tally(), adapt_step(setting, bf16=True)
+    tally, (learner, step) = Tally(), adapt_step(setting, "bf16")
     weights: Iterable[Tensor] = (*learner.method.parameters(), *learner.method.buffers())
     tally.place(list(weights))
     with _Transfers(tally), _Launches(tally), mock.patch.object(cpu_operators, "has_bf16", lambda: False):

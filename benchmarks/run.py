@@ -1,7 +1,7 @@
 """Time a whole run of `adapt` beside DRU's, from the command to the report: python -m benchmarks.run
 
 Both adapt the same detector to the same images for as many steps. `adapt` also fits a second opinion and
-judges its teachers. Each is a new process, and they take turns.
+judges its teachers. Each is a new process, and they take turns. Without --model, weights and images are random.
 """
 
 import argparse
@@ -13,16 +13,21 @@ from pathlib import Path
 
 import numpy as np
 
+from benchmarks.gpu_check.busy import write_inputs
 from benchmarks.machine import describe
 from hf_daod.models.runtime import default_device
 
-CONTESTANTS = {"adapt": [], "dru": ["--config", "paper"]}
+CONTESTANTS = {
+    "adapt": ["adapt"],
+    "adapt in float32": ["adapt", "--precision", "float32"],
+    "dru": ["dru", "--config", "paper"],
+}
 # The first line of the log that begins with its words ends a part.
 PARTS = {
-    "start-up": "Running on",
-    "survey": "{recipe} 1/",
-    "steps and checks": "{recipe} {steps}/",
-    "export and report": "Model:",
+    "start-up": ("Running on",),
+    "survey": ("{recipe} 1/",),
+    "steps and checks": ("{recipe} {steps}/", "Stopping early"),
+    "export and report": ("Model:",),
 }
 
 
@@ -35,27 +40,34 @@ def timed_parts(recipe: str, flags: list[str], steps: int) -> list[float]:
         for line in process.stdout or ():
             lines.append(line)
             for part, words in PARTS.items():
-                if line.startswith(words.format(recipe=recipe, steps=steps)):
+                if line.startswith(tuple(each.format(recipe=recipe, steps=steps) for each in words)):
                     ends.setdefault(part, time.perf_counter() - start)
     if process.returncode or len(ends) < len(PARTS):
-        raise SystemExit(f"The run failed, or stopped early:\n{''.join(lines)}")
+        raise SystemExit(f"The run failed:\n{''.join(lines)}")
     return np.diff([0, *(ends[part] for part in PARTS)]).tolist()
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", required=True)
-    parser.add_argument("--target", required=True)
+    parser.add_argument("--model")
+    parser.add_argument("--target")
     parser.add_argument("--steps", type=int, default=300)
     parser.add_argument("--batch_size", type=int, default=4)
+    parser.add_argument("--contestants", nargs="+", choices=CONTESTANTS, default=list(CONTESTANTS))
     parser.add_argument("--rounds", type=int, default=1)
+    parser.add_argument("--tiny", action="store_true", help="the random model and images, for a rehearsal")
     options = parser.parse_args()
-    shared = ["--model", options.model, "--target", options.target, "--batch_size", str(options.batch_size)]
+    if (options.model is None) != (options.target is None):
+        parser.error("give both --model and --target, or neither")
     print(describe(default_device()))
-    for _ in range(options.rounds):
-        for name, flags in CONTESTANTS.items():
-            with tempfile.TemporaryDirectory() as scratch:
-                seconds = timed_parts(name, [*shared, *flags, "--output", str(Path(scratch, "run"))], options.steps)
+    with tempfile.TemporaryDirectory() as scratch:
+        inputs = vars(options) if options.model else write_inputs(Path(scratch), options.tiny)
+        shared = [f"--{flag}={inputs[flag]}" for flag in ("model", "target")] + [f"--batch_size={options.batch_size}"]
+        for number, name in enumerate(options.contestants * options.rounds):
+            recipe, *flags = CONTESTANTS[name]
+            if recipe == "adapt" and "teacher" in inputs:
+                flags.append(f"--teacher.second_opinion={inputs['teacher']['second_opinion']}")
+            seconds = timed_parts(recipe, [*shared, *flags, f"--output={Path(scratch, str(number))}"], options.steps)
             parts = ", ".join(f"{part} {own:.0f}" for part, own in zip(PARTS, seconds, strict=True))
             print(f"{name}: {sum(seconds):.0f} s ({parts})", flush=True)
 

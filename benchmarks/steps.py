@@ -31,7 +31,7 @@ from hf_daod.models.detector import Execution
 from hf_daod.models.families.catalog import as_detector
 from hf_daod.models.preprocessing import Preprocessing
 from hf_daod.pseudo_labels.ensemble import Ensemble
-from hf_daod.runs.accelerator import new_accelerator
+from hf_daod.runs.accelerator import ExecutionOptions, gains_from_bf16, new_accelerator, uses_bf16
 from hf_daod.runs.plan import Scale
 from hf_daod.training.learner import Learner
 from hf_daod.training.optimization import OptimizerConfig
@@ -87,12 +87,18 @@ def mae_config(setting: Setting) -> MaeConfig:
     return MaeConfig(until=1).resolved(Scale(10**6, None, setting.image))
 
 
-def our_step(task: str, setting: Setting, batch: Batch, device: str, compile: bool = False) -> Callable[[bool], object]:
+def trains_in_bf16(setting: Setting, precision: Any, device: torch.device) -> bool:
+    return uses_bf16(ExecutionOptions(precision=precision), device, gains_from_bf16(as_detector(random_model(setting))))
+
+
+def our_step(
+    task: str, setting: Setting, batch: Batch, device: str, compile: bool = False, precision: Any = "auto"
+) -> Callable[[bool], object]:
     runtime.prepare(torch.device(device))
-    detector, gpu = (
-        as_detector(random_model(setting), execution=Execution(compile=compile)),
-        device != "cpu",
-    )
+    if task == "adapt":
+        _, adapting = adapt_step(setting, precision)
+        return lambda _: adapting()
+    detector = as_detector(random_model(setting), execution=Execution(compile=compile))
     if task == "forward":
         detector.to(device).eval()
         return torch.no_grad()(lambda _: detector.predict(batch.source.images))
@@ -105,7 +111,7 @@ def our_step(task: str, setting: Setting, batch: Batch, device: str, compile: bo
         method = Mrt(detector, replace(teacher, nms=0.7, class_only=True), RetrainingConfig(), *heads)
     accelerator = new_accelerator()
     assert accelerator.device.type == device, "set ACCELERATE_USE_CPU=1 to time the CPU beside a GPU"
-    learner = Learner(accelerator, method, OptimizerConfig(), bf16=gpu)
+    learner = Learner(accelerator, method, OptimizerConfig(), trains_in_bf16(setting, precision, accelerator.device))
 
     def step(verdict: bool) -> None:
         method.verdict = verdict
@@ -127,7 +133,7 @@ def plain_step(task: str, setting: Setting, batch: Batch, kernel: str, device: s
     return lambda verdict: loop.step(batch, verdict)
 
 
-def adapt_step(setting: Setting, bf16: bool = False) -> tuple[Learner, Callable[[], None]]:
+def adapt_step(setting: Setting, precision: Any) -> tuple[Learner, Callable[[], None]]:
     """The step of `adapt`, from decoded images that the ensemble has labelled before."""
     config, detector, rng = AdaptRecipe(), as_detector(random_model(setting)), np.random.default_rng(0)
     config = replace(config, teacher=config.teacher.resolved(Scale(10**6, None, setting.image)))
@@ -142,8 +148,9 @@ def adapt_step(setting: Setting, bf16: bool = False) -> tuple[Learner, Callable[
     ]
     samples = [replace(sample, photometry=Photometry.draw(rng)) for sample in samples]
     ensemble = Ensemble(detector, Preprocessing(), (), known={image_key(s.pixels): found for s in samples})
-    method.pseudo_labels = method.pseudo_labels.with_ensemble(ensemble)
-    learner = Learner(new_accelerator(), method, config.optimizer, bf16)
+    method.pseudo_labels = method.pseudo_labels.with_ensemble(ensemble, config.teacher.votes)
+    accelerator = new_accelerator()
+    learner = Learner(accelerator, method, config.optimizer, trains_in_bf16(setting, precision, accelerator.device))
 
     def step() -> None:
         batch = Batch(target=target_batch(samples, Preprocessing(), setting.image, detector.device, None))

@@ -21,6 +21,7 @@ from hf_daod.core.progress import progress
 
 T = TypeVar("T")
 _RESULTS_AT_A_TIME = 10_000  # that are sent to the other processes
+_SECONDS_FOR_A_LOCK = 120  # where runs share a file
 
 
 @dataclass(frozen=True)
@@ -58,8 +59,7 @@ class SharedWork:
     def _transaction(self) -> Iterator[sqlite3.Connection]:
         try:
             self.path.parent.mkdir(parents=True, exist_ok=True)
-            # The run's folder is locked, and not every file system of a cluster has SQLite's own locks.
-            with closing(sqlite3.connect(f"{self.path.absolute().as_uri()}?nolock=1", uri=True)) as database, database:
+            with closing(sqlite3.connect(self.path, _SECONDS_FOR_A_LOCK)) as database, database:
                 database.execute(
                     "CREATE TABLE IF NOT EXISTS results (job TEXT, key BLOB, value BLOB, UNIQUE (job, key))"
                 )
@@ -71,7 +71,7 @@ class SharedWork:
             ) from error
         except sqlite3.DatabaseError as error:
             raise UserError(
-                f"{self.path} is damaged ({error}). Delete it, and the same command makes it again."
+                f"{self.path} is damaged, or no file of a run's ({error}). If it is one, delete it: it is made again."
             ) from error
 
     def _read(self, job: str, keys: Sequence[str]) -> dict[str, bytes]:
@@ -104,7 +104,8 @@ class SharedWork:
                     found |= new
                 if is_orphaned():
                     stop_now()
-                show(done := done + len(turn))
+                if (done := done + len(turn)) != total:
+                    show(done)
                 yield from (found[key] for key, _ in turn)
 
     def once(self, name: str, work: Callable[[], bytes]) -> bytes:

@@ -26,6 +26,7 @@ def main() -> None:
     parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS))
     parser.add_argument("--seeds", nargs="+", type=int, default=[0])
     parser.add_argument("--jobs", type=int, default=2, help="runs at a time, on one thread each; 0 only shows results")
+    parser.add_argument("--share_surveys", action="store_true", help="faster, but the seconds are then of no whole run")
     options = parser.parse_args()
 
     def has_data(case: Case) -> bool:
@@ -41,7 +42,9 @@ def main() -> None:
         data = {case.name: prepare(case, output, options.blood, options.pairs, options.photographs) for case in cases}
         with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as pool:
             missing = [cell for cell in wanted if not (cell.folder(output) / RESULT).exists()]
-            for future in [pool.submit(run_cell, cell, data[cell.case.name], output) for cell in missing]:
+            for future in [
+                pool.submit(run_cell, cell, data[cell.case.name], output, options.share_surveys) for cell in missing
+            ]:
                 future.result()
     show(wanted, output)
 

@@ -35,10 +35,10 @@ def _write_clear_scenes(folder: Path, share_with_objects: float) -> None:
             make_scene(np.random.default_rng([2, index]), False, empty).image.save(draft / f"{index}.png")
 
 
-def _narrowed_detr(folder: Path, labelled: Path) -> Path:
-    """As `--classes` and `--image_size 256` leave it."""
+def _narrowed_detr(folder: Path, labelled: Path, image_size: int) -> Path:
+    """As `--classes` and `--image_size` leave it."""
     if not folder.exists():
-        options = DetectorOptions(model="facebook/detr-resnet-50", image_size=256)
+        options = DetectorOptions(model="facebook/detr-resnet-50", image_size=image_size)
         detector, preprocessing = first_detector(options, hf_daod.inspect(labelled).classes, 0, may_add_classes=False)
         with atomic(folder) as draft:
             save_model(detector.stock, preprocessing, draft)
@@ -48,8 +48,9 @@ def _narrowed_detr(folder: Path, labelled: Path) -> Path:
 def prepare(case: Case, output: Path, blood: Path, pairs: Path, photographs: Path) -> Data:
     """The safety cases use the demo's detector. Without a shift, they are scored on its own validation scenes."""
     if case.name in PHOTOGRAPHS:
-        train, val = (photographs / case.name / split for split in ("train", "val"))
-        return Data(_narrowed_detr(output / case.name / "detector", val), None, train, val, None)
+        name, _, size = case.name.partition(" at ")
+        train, val = (photographs / name / split for split in ("train", "val"))
+        return Data(_narrowed_detr(output / case.name / "detector", val, int(size or 256)), None, train, val, None)
     if case.name == "blood":
         return Data(blood / "pbc_detector", blood / "pbc", blood / "bccd", blood / "bccd", "val+test")
     if case.section != SAFETY:

@@ -29,6 +29,7 @@ VARIANTS = {
     "no second opinion": Row("adapt", {"teacher": {"second_opinion": "none"}}),
     "no AdaBN": Row("adapt", {"teacher": {"calibrate": False}}),
     "10x rate": Row("adapt", {"schedule": {"rate_factor": 10 * AdaptRecipe().schedule.rate_factor}}),
+    "4x steps": Row("adapt", times_the_steps=4),
     "10x steps": Row("adapt", times_the_steps=10),
 }
 ROWS = METHODS | VARIANTS
@@ -43,13 +44,14 @@ class Case:
 
 
 TUNED, APART, SAFETY = "Real data that the defaults were tuned on", "Real data that they were not", "Safety"
-PHOTOGRAPHS = ("fog", "bdd", "thermal")  # for COCO's DETR, without its source
+PHOTOGRAPHS = ("fog", "bdd", "thermal", "thermal at 512")  # for COCO's DETR, without its source
 _WITHOUT_SOURCE = [name for name, row in METHODS.items() if not row.reads_source]
 CASES = [
     *(Case(name, APART, 300, list(METHODS)) for name in ("sky", "nuclei")),
-    *(Case(name, TUNED, 300, list(METHODS)) for name in ("blood", "apples")),
+    *(Case(name, TUNED, 300, [*METHODS, "4x steps"]) for name in ("blood", "apples")),
     *(Case(name, APART, 150, _WITHOUT_SOURCE) for name in ("fog", "bdd")),
     Case("thermal", TUNED, 150, _WITHOUT_SOURCE),
+    Case("thermal at 512", TUNED, 150, ["adapt"]),
     Case("no shift", SAFETY, 200, ["adapt", "no second opinion", "10x rate", "10x steps"]),
     Case("sparse", SAFETY, 200, ["adapt"]),
     Case("empty", SAFETY, 200, ["adapt"]),

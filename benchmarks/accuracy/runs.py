@@ -36,12 +36,13 @@ def measure(model: Path, data: Data) -> dict[str, float]:
     return {name: getattr(scores, name) for name in ("AP50", "AP", "precision", "F1")}
 
 
-def run_cell(cell: Cell, data: Data, output: Path) -> None:
+def run_cell(cell: Cell, data: Data, output: Path, shares_surveys: bool = False) -> None:
     torch.set_num_threads(1)
     logging.getLogger("hf_daod").addHandler(logging.NullHandler())
     row, folder = ROWS[cell.row], RunFolder(cell.folder(output))
     options = {"source" if row.recipe == "source_only" else "target": data.target} | row.options
     options |= {"source": data.source} if row.reads_source else {}
+    options |= {"passes": folder.path.with_name("passes.sqlite")} if shares_surveys else {}
     length = {"steps": cell.case.steps * row.times_the_steps, "batch_size": _BATCH_SIZE, "seed": cell.seed}
     # A cell that was cut off starts again, so that its seconds are those of a whole run.
     shutil.rmtree(folder.path, ignore_errors=True)

@@ -1,4 +1,4 @@
-"""How busy a default DRU run keeps the GPU, and its peak memory: python -m benchmarks.gpu_check.busy
+"""How busy a run of `adapt` keeps the GPU, and its peak memory: python -m benchmarks.gpu_check.busy
 
 The recipe itself runs, from PNG files of Cityscapes' size. The detector and the second opinion have random weights.
 """

@@ -58,6 +58,12 @@ def busy(rehearsal: bool) -> Iterator[Check]:
     yield module("The GPU's busy share and peak memory in a run of adapt", f"benchmarks.gpu_check.busy {flags}")
 
 
+def run(rehearsal: bool) -> Iterator[Check]:
+    flags = "--steps 2 --batch_size 2 --tiny" if rehearsal else "--steps 200 --batch_size 8"
+    yield module("A whole run of adapt, from the command to the report", f"benchmarks.run --contestants adapt {flags}")
+    yield step_benchmark("adapt's step beside its floor", 2 if rehearsal else 8, "--tasks adapt --kernels", rehearsal)
+
+
 def attention(rehearsal: bool) -> Iterator[Check]:
     yield from original_kernel()
     size = "--image_size 64 96 --rounds 1" if rehearsal else "--device cuda --rounds 10"
@@ -89,5 +95,5 @@ def accuracy(rehearsal: bool) -> Iterator[Check]:
 
 
 PARTS: dict[str, Callable[[bool], Iterator[Check]]] = {
-    part.__name__: part for part in (tests, demo, step, busy, attention, variants, accuracy)
+    part.__name__: part for part in (tests, demo, step, busy, run, attention, variants, accuracy)
 }

@@ -8,7 +8,7 @@ from typing import TypeVar
 import safetensors.torch
 import torch
 import xxhash
-from torch import Tensor
+from torch import Tensor, nn
 
 from hf_daod.core.records import Detections
 from hf_daod.core.structures import Size
@@ -28,9 +28,9 @@ def image_key(pixels: Tensor) -> str:
     return xxhash.xxh3_64_hexdigest(pixels.permute(1, 2, 0).contiguous().numpy().data, seed=pixels.shape[1])
 
 
-def _weights_key(detector: Detector) -> str:
+def weights_key(model: nn.Module) -> str:
     """From the sums of the weights' bits, which no order of adding can change."""
-    weights = (t for t in detector.state_dict().values() if t.dtype == torch.float32)
+    weights = (t for t in model.state_dict().values() if t.dtype == torch.float32)
     return xxhash.xxh3_64_hexdigest(torch.stack([t.view(torch.int32).sum() for t in weights]).cpu().numpy().data)
 
 
@@ -64,7 +64,7 @@ class Passes:
 
         if self.work is None:
             return work(pixels)
-        name = f"{_weights_key(detector)} at {view.scale:g}, mirrored {view.mirrored}"
+        name = f"view {view} by {weights_key(detector)}, {preprocessing}, bf16 {self.bf16}"
         title = self.title + f", at {view.scale:.3g} times the size" * (view.scale != 1) + ", mirrored" * view.mirrored
         job = Job[Tensor](name, lambda batch: map(Detections.to_bytes, work(batch)), title)
         return list(
@@ -74,10 +74,12 @@ class Passes:
     def tensors(
         self, name: str, work: Callable[[T], Tensors], items: Sequence[tuple[str, T]], batch_size: int = 1
     ) -> Iterable[Tensors]:
-        """`work`'s result for each key and item."""
+        """`work`'s result for each key and item. The name and the key must tell all that it depends on."""
         if self.work is None:
             return (work(item) for _, item in items)
-        job = Job[T](name, lambda batch: (_as_bytes(work(item)) for item in batch), self.title, batch_size)
+        job = Job[T](
+            f"{name}, bf16 {self.bf16}", lambda batch: (_as_bytes(work(item)) for item in batch), self.title, batch_size
+        )
         return map(safetensors.torch.load, self.work.results(job, items, len(items)))
 
     def tokens(self, backbone: FoundationModel, pixels: Sequence[Tensor], grid: Size) -> list[Tensor]:
@@ -85,5 +87,10 @@ class Passes:
             with self.precision(backbone.device):
                 return {"tokens": backbone.tokens(image, grid)}
 
+        if self.work is None:
+            return [work(image)["tokens"] for image in pixels]
         items = [(image_key(image), image) for image in pixels]
-        return [each["tokens"] for each in self.tensors(f"tokens at {grid}", work, items, 8)]
+        return [
+            each["tokens"]
+            for each in self.tensors(f"tokens at {grid} by {weights_key(backbone.model)}", work, items, 8)
+        ]

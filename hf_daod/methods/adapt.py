@@ -1,10 +1,10 @@
 """adapt, our own method: self-training on boxes that independent voters agree on.
 
-The source detector, on the views that suit it, and a head on DINOv2's tokens vote beside a mean teacher. The
-student learns their boxes on mosaics. Labelled source images, if any, teach that head and the student.
+The source detector, on the views that suit it, votes with heads on DINOv2's tokens. The student learns their boxes on
+mosaics, and its running average is exported. Labelled source images, if any, teach a further head and the student.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import Tensor
@@ -21,7 +21,7 @@ from hf_daod.selection.survey import Survey
 from hf_daod.training.optimization import OptimizerConfig, Schedule
 
 TEACHER = TeacherConfig(
-    calibrate=True, tta=True, second_opinion="facebook/dinov2-small", threshold=None, nms=0.7, mosaic=0.9
+    calibrate=True, tta=True, second_opinion="facebook/dinov2-small", votes=False, threshold=None, nms=0.7, mosaic=0.9
 )
 _EPOCHS, _EPOCHS_WITH_SOURCE = 30, 80
 
@@ -68,20 +68,33 @@ class AdaptRecipe(Recipe):
     own_options = ("select", "schedule", "optimizer", "teacher")
 
     # Labels that are mostly not its own let the student learn at twice the usual rate, and five times in the backbone.
+    # DETR's usual rate is so low that its backbone, where a new domain differs most, would then hardly move.
     schedule: AdaptSchedule = AdaptSchedule(rate_factor=2)
-    optimizer: OptimizerConfig = OptimizerConfig(slow_factor=0.25)
+    optimizer: OptimizerConfig = OptimizerConfig(slow_factor=0.25, least_slow_rate=4e-5)
     teacher: TeacherConfig = TEACHER
     source_loss: bool = True
     """Keep the source domain: train on --source too, and check the export there. With false, it may be lost."""
+    labelled_source: bool = True
+    """With false, --source is adapted to and checked like a further --target. A source without labels sets this."""
     # With --source and no --model, a new detector learns the source first.
     source_schedule: Schedule = Schedule(epochs=50, drop_at=0.8, dropout=0.1)
     source_view: SourceViewConfig = SourceViewConfig()
 
+    @property
+    def _learns_from_source(self) -> bool:
+        return self.source is not None and (self.labelled_source or self.model is None)
+
+    def source_joins_target(self, has_labels: bool) -> bool:
+        return self.model is not None and not (has_labels and self.labelled_source)
+
+    def with_source_in_target(self) -> "AdaptRecipe":
+        return replace(self, labelled_source=False)
+
     def _method(self, detector: Detector, _: Preprocessing) -> Adapt:
-        return Adapt(detector, self.teacher, self.source is not None, self.source_loss)
+        return Adapt(detector, self.teacher, self._learns_from_source, self.source_loss)
 
     def plan(self) -> list[Stage]:
-        if self.source is None:
+        if not self._learns_from_source:
             return [Stage(self.name, ("target",), self.schedule, self._method, _EPOCHS)]
         adapting = Stage(self.name, ("source", "target"), self.schedule, self._method, _EPOCHS_WITH_SOURCE)
         return [adapting] if self.model is not None else [self.source_view.stage(self.source_schedule), adapting]

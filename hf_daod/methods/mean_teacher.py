@@ -28,10 +28,12 @@ from hf_daod.selection.survey import Survey, SurveyOptions
 class TeacherConfig(SurveyOptions):
     """The teacher and its pseudo-labels."""
 
-    switches = ("calibrate", "tta", "second_opinion", "threshold", "nms", "mosaic")
+    switches = ("calibrate", "tta", "second_opinion", "votes", "threshold", "nms", "mosaic")
 
     alpha: float | None = None
     """The share of the teacher that each update keeps. By default it averages over a sixth of the run."""
+    votes: bool = True
+    """Let the teacher vote beside the augmented source detector and the second opinion, where the run has those."""
     nms: float | None = None
     """The IoU above which the fainter of two pseudo-labels goes, whatever their classes; null keeps both."""
     class_only: bool = False
@@ -109,7 +111,7 @@ class MeanTeacher(Method, avoids_data_writes=True):
         if self.teaching.threshold is None:
             self.pseudo_labels.thresholds = survey.thresholds
         if self.teaching.lets_vote(survey.ensemble):
-            self.pseudo_labels = self.pseudo_labels.with_ensemble(survey.ensemble)
+            self.pseudo_labels = self.pseudo_labels.with_ensemble(survey.ensemble, self.teaching.votes)
 
     def label(self, batch: TargetBatch, step: Step) -> tuple[Teaching, Targets]:
         """Also gives the targets on the device, counted as `teacher_boxes`."""

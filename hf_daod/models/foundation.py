@@ -46,20 +46,20 @@ class FoundationModel:
             ) from error
         fuse(model)
         use_own_attention(model)
-        self._model, self.device = model.to(device).eval(), device
+        self.model, self.device = model.to(device).eval(), device
         self.model_type: str = config.model_type
         self.width: int = config.hidden_size
         statistics = torch.tensor([processor["image_mean"], processor["image_std"]], device=device)
         self._mean, self._deviation = statistics[..., None, None]
-        takes = inspect.signature(self._model.forward).parameters
+        takes = inspect.signature(self.model.forward).parameters
         self._options = {"interpolate_pos_encoding": True} if "interpolate_pos_encoding" in takes else {}
 
     @torch.no_grad()
     def tokens(self, pixels: Tensor, grid: Size) -> Tensor:
         """(depths, rows, columns, width) float16, on the host, of one uint8 image stretched to `grid` patches."""
-        size = [side * self._model.config.patch_size for side in grid]
+        size = [side * self.model.config.patch_size for side in grid]
         image = F.interpolate(pixels[None].to(self._mean) / 255, size, mode="bicubic", antialias=True)
-        output = self._model((image - self._mean) / self._deviation, output_hidden_states=True, **self._options)
+        output = self.model((image - self._mean) / self._deviation, output_hidden_states=True, **self._options)
         # The patches follow the class token and any registers.
         patches = torch.cat([output.hidden_states[layer][:, -grid[0] * grid[1] :] for layer in self._layers])
         return F.layer_norm(patches.float(), (self.width,)).unflatten(1, grid).half().cpu()

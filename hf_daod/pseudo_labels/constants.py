@@ -1,7 +1,7 @@
 """The tuned constants of pseudo-labels, each with its reason. docs/accuracy.md says what data they were tuned on."""
 
-# The second opinion's tokens. The last layers place boxes less well. The judge reads another layer than the teacher.
-TEACHING_DEPTH, JUDGING_DEPTH = 0.75, 0.5  # shares of the backbone's layers
+# The second opinion's tokens. The last layers place boxes less well. Two heads on two layers are steadier than one.
+DEPTHS = (0.75, 0.5, 0.625)  # shares of the backbone's layers: those that teach, then the judge's
 PIXELS_PER_PATCH = 9  # of the detector's input, near its own finest stride. At 13 the smallest class was missed.
 MOST_PATCHES = 2048  # an image; attention's cost is quadratic
 MOST_TARGET_IMAGES, MOST_SOURCE_IMAGES = 512, 200  # that heads are fitted on
@@ -12,7 +12,7 @@ HEAD_WIDTH, HEAD_DROPOUT, HEAD_STEPS, HEAD_BATCH, HEAD_RATE, HEAD_WEIGHT_DECAY =
 BOXES_TO_LEARN_A_CLASS, MOST_HEAD_CLASSES = 5, 100  # each class costs a heat map, and most are absent from a target
 HEAT_SPREAD = 0.2  # the deviation of an object's peak, as a share of its sides
 HEAD_COMPETENCE = 30  # AP50 on its own training boxes, under which a head can't see a class and has no vote on it
-SOURCE_HEAD_TRANSFER = 15  # AP50 against the detector on the target. Useful source heads had 27 and up, a blind one 3.
+SOURCE_HEAD_TRANSFER = 38  # AP50 against the detector on the target. Useful source heads had 48 and up, a harmful 28.
 
 # Thresholds. The one that maximises expected F1 lets false alarms breed from round to round, so it is raised.
 THRESHOLD_RAISE = 1.25

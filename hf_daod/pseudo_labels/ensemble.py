@@ -20,7 +20,7 @@ from hf_daod.models.foundation import FoundationModel, Unavailable
 from hf_daod.models.preprocessing import Preprocessing
 from hf_daod.pseudo_labels.constants import LABELLER_VOTES, TEACHER_LIMIT
 from hf_daod.pseudo_labels.looks import Looks
-from hf_daod.pseudo_labels.second_opinion import TEACHING, load_backbone, with_heads
+from hf_daod.pseudo_labels.second_opinion import load_backbone, with_heads
 from hf_daod.pseudo_labels.token_head import TokenHead
 
 
@@ -74,7 +74,7 @@ class Ensemble:
         if not self.heads:
             return found
         tokens = self.passes.tokens(self._backbone, pixels, self.grid)
-        return [with_heads(own, self.heads, each[TEACHING]) for own, each in zip(found, tokens, strict=True)]
+        return [with_heads(own, self.heads, each) for own, each in zip(found, tokens, strict=True)]
 
     def __call__(self, batch: TargetBatch) -> list[Detections]:
         """As a `BoxSource`. It knows each image the right way round."""

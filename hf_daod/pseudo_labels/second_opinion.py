@@ -11,6 +11,7 @@ from statistics import mean
 
 import numpy as np
 import torch
+import xxhash
 from torch import Tensor
 
 from hf_daod.batches.views import Sample
@@ -27,11 +28,11 @@ logger = logging.getLogger(__name__)
 
 NO_SECOND_OPINION = "none"
 _IMAGES_FOR_GRID = 16
-TEACHING, JUDGING = 0, 1  # an image's two layers of tokens
+*TEACHING, JUDGING = range(len(constants.DEPTHS))  # an image's layers of tokens
 
 
 def load_backbone(location: str, device: torch.device) -> FoundationModel:
-    return FoundationModel(location, (constants.TEACHING_DEPTH, constants.JUDGING_DEPTH), device)
+    return FoundationModel(location, constants.DEPTHS, device)
 
 
 def backbone_if_available(location: str, device: torch.device) -> tuple[FoundationModel | None, str]:
@@ -53,8 +54,8 @@ def patch_grid(sizes: Sequence[Size]) -> Size:
 
 
 def images_that_fit(backbone: FoundationModel, grid: Size) -> int:
-    """In the cache of tokens, which has two layers of two bytes a value."""
-    return constants.MOST_TOKEN_BYTES // (4 * backbone.width * math.prod(grid))
+    """In the cache of tokens, which has two bytes a value."""
+    return constants.MOST_TOKEN_BYTES // (2 * len(constants.DEPTHS) * backbone.width * math.prod(grid))
 
 
 def source_examples(
@@ -67,10 +68,15 @@ def source_examples(
     return passes.tokens(backbone, [each.pixels for each in kept], grid), [each.objects for each in kept]
 
 
+def layers_read(heads: Sequence[TokenHead]) -> set[int]:
+    return {int(head.layer) for head in heads}
+
+
 def with_heads(found: Detections, heads: Sequence[TokenHead], tokens: Tensor) -> Detections:
-    """The detector and each head have one vote, unless a head could not learn the class."""
-    votes = np.stack([np.ones(len(heads[0].votes)), *(head.votes.cpu().numpy() for head in heads)])
-    return merge([found, *(head.detect(tokens) for head in heads)], votes)
+    """A head has one vote, unless it could not learn the class. The detector has one for each layer that is read."""
+    own = np.full(len(heads[0].votes), len(layers_read(heads)))
+    votes = np.stack([own, *(head.votes.cpu().numpy() for head in heads)])
+    return merge([found, *(head.detect(tokens[int(head.layer)]) for head in heads)], votes)
 
 
 @dataclass(frozen=True)
@@ -81,10 +87,18 @@ class _Examples:
     labels: Sequence[Detections]
     are_true: bool = False
 
+    @property
+    def key(self) -> str:
+        digest = xxhash.xxh3_64()
+        for tokens, found in zip(self.tokens, self.labels, strict=True):
+            digest.update(tokens[self.layer].contiguous().numpy().data)
+            digest.update(found.to_bytes())
+        return f"{self.name} on {digest.hexdigest()}"
+
 
 @dataclass(frozen=True)
 class Fitting:
-    """Fits heads on cached tokens, each (2, rows, columns, width)."""
+    """Fits heads on cached tokens, each (layers, rows, columns, width)."""
 
     classes: int
     device: torch.device
@@ -99,11 +113,17 @@ class Fitting:
         tokens, labels = [each[examples.layer] for each in examples.tokens], examples.labels
         thresholds = np.zeros(self.classes, np.float32) if examples.are_true else class_thresholds(labels, self.classes)
         torch.manual_seed(self.seed + zlib.crc32(examples.name.encode()))  # whichever heads were fitted before
-        head = TokenHead(tokens[0].shape[-1], self.classes, classes_shown(labels, thresholds)).to(self.device)
+        head = TokenHead(tokens[0].shape[-1], self.classes, classes_shown(labels, thresholds), examples.layer).to(
+            self.device
+        )
         return head.fit(tokens, labels, thresholds, self.passes.bf16).state_dict()
 
     def _fit(self, *heads: _Examples) -> list[TokenHead]:
-        weights = self.passes.tensors("head", self._weights, [(each.name, each) for each in heads])
+        weights = self.passes.tensors(
+            f"head for {self.classes} classes",
+            self._weights,
+            [(f"{each.key}, seed {self.seed}", each) for each in heads],
+        )
         return [TokenHead.of(own, self.device) for own in weights]
 
     @cached_property
@@ -111,21 +131,23 @@ class Fitting:
         """One that learnt the source's true labels, unless it is blind on the target."""
         if not self.source_tokens:
             return []
-        head = self._fit(_Examples("source", self.source_tokens, TEACHING, self.source_labels, are_true=True))[0]
-        tokens = [each[TEACHING] for each in self.target_tokens]
+        head = self._fit(_Examples("source", self.source_tokens, TEACHING[0], self.source_labels, are_true=True))[0]
+        tokens = [each[TEACHING[0]] for each in self.target_tokens]
         thresholds = class_thresholds(self.target_found, self.classes)
         agreements = head.agreement_by_class(tokens, self.target_found, thresholds).values()
         return [head] if not agreements or mean(agreements) >= constants.SOURCE_HEAD_TRANSFER else []
 
     def _merged(self, heads: Sequence[TokenHead]) -> list[Detections]:
         pairs = zip(self.target_found, self.target_tokens, strict=True)
-        return [with_heads(found, heads, tokens[TEACHING]) for found, tokens in pairs]
+        return [with_heads(found, heads, tokens) if heads else found for found, tokens in pairs]
 
     @cached_property
     def teaching_heads(self) -> list[TokenHead]:
-        """A first head improves the detector's labels, and a second learns those. One that saw true labels stays."""
-        first = self.source_heads or self._fit(_Examples("first", self.target_tokens, TEACHING, self.target_found))
-        return [*self.source_heads, *self._fit(_Examples("second", self.target_tokens, TEACHING, self._merged(first)))]
+        """Each learns the merged boxes of the voters before it."""
+        heads = self.source_heads
+        for layer in TEACHING:
+            heads = heads + self._fit(_Examples(f"layer {layer}", self.target_tokens, layer, self._merged(heads)))
+        return heads
 
     @cached_property
     def labels(self) -> list[Detections]:
@@ -144,6 +166,6 @@ class Fitting:
             *(_Examples(f"half {n}", self.target_tokens[n::2], JUDGING, self.labels[n::2]) for n in (1, 0))
         )
         return [
-            with_heads(own, [others[index % 2]], self.target_tokens[index][JUDGING])
+            with_heads(own, [others[index % 2]], self.target_tokens[index])
             for index, own in zip(places, found, strict=True)
         ]

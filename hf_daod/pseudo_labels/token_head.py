@@ -55,10 +55,10 @@ def classes_shown(images: Sequence[Detections], thresholds: np.ndarray) -> list[
 
 
 class TokenHead(nn.Module):
-    def __init__(self, token_width: int, classes: int, labels: Sequence[int]) -> None:
+    def __init__(self, token_width: int, classes: int, labels: Sequence[int], layer: int = 0) -> None:
         """Of the detector's `classes`, it has a heat map for each of these `labels`."""
         super().__init__()
-        self.labels = nn.Buffer(torch.tensor(labels))
+        self.labels, self.layer = nn.Buffer(torch.tensor(labels)), nn.Buffer(torch.tensor(layer))  # of tokens
         self.reduce = nn.Conv2d(token_width, constants.HEAD_WIDTH, 1)
         self.output = nn.Conv2d(constants.HEAD_WIDTH, (len(labels) + 4) * _CELLS**2, 3, padding=1)
         self.votes = nn.Buffer(torch.zeros(classes))  # 1 for each class that it has learnt

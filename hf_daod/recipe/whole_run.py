@@ -107,6 +107,8 @@ def run(recipe: Recipe, objects: Mapping[str, Any] = NO_OBJECTS) -> dict[str, An
         distributed.on_main(partial(check_access, recipe.push_to_hub, recipe.public))
     with accelerator.local_main_process_first():  # it fills the caches
         datasets = open_data(recipe, objects)
+    if recipe.source is not None and "source" not in datasets:
+        recipe = recipe.with_source_in_target()
     around = distributed.on_main(partial(_inputs_around, folder.path, recipe, datasets))
     if around and not has_trained:  # what has trained there must be able to go on
         role, place = next(iter(around.items()))

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property, partial
+from pathlib import Path
 
 from hf_daod import distributed
 from hf_daod.batches.loader import stream_seed
@@ -64,7 +65,8 @@ class BeforeTeaching:
 
     def _survey(self, options: SurveyOptions, done: int) -> Survey:
         path, recipe, record = self.folder.survey(self.stage), self.recipe, self.record
-        passes = Passes(self.bf16, SharedWork.open(self.folder.passes(self.stage), record.identity))
+        kept = self.folder.passes(self.stage) if recipe.passes is None else Path(recipe.passes).expanduser()
+        passes = Passes(self.bf16, SharedWork(kept))
         if distributed.on_main(self._needs_new_survey):
             given = options, self.source(), self.preprocessing, self.datasets, self._reading, recipe.seed, record.mirror
             survey = Surveyor(*given, self.method.keeps_source, passes).take()

@@ -11,7 +11,7 @@ from hf_daod.core.records import Dataset
 from hf_daod.core.run_folder import START, RunFolder
 from hf_daod.models.detector import Execution
 from hf_daod.models.families.catalog import as_detector
-from hf_daod.runs.accelerator import gains_from_bf16
+from hf_daod.runs.accelerator import gains_from_bf16, uses_bf16
 from hf_daod.runs.inputs import fingerprints
 from hf_daod.runs.inputs.changes import follow_inputs
 from hf_daod.runs.inputs.datasets import source_classes, usual_image_size, with_classes
@@ -56,7 +56,8 @@ def _begin(
         asked = as_detector(copy.deepcopy(detector.stock), execution=Execution(attention))
         asked.prepare_for(preprocessing)
         familiar = datasets["source" if "source" in datasets else "target"]
-        record.mirror = mirrors_by_answers(asked.to(device).eval(), preprocessing, familiar, recipe.seed)
+        bf16 = uses_bf16(recipe, device, record.gains_from_bf16)
+        record.mirror = mirrors_by_answers(asked.to(device).eval(), preprocessing, familiar, recipe.seed, bf16)
     export(detector, preprocessing, folder, folder.stage(START))
     return record
 

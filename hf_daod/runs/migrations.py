@@ -92,8 +92,9 @@ def migrate_files(folder: RunFolder, record: Mapping[str, Any]) -> None:
         if record["format_version"] == 2 and (path := folder.survey(stage)).exists():
             facts = _survey_facts_of_2(record, stage) | read_facts(path)
             tensors = load_file(path)
-            votes = {name: own for name, own in tensors.items() if name.endswith("/votes")}  # a heat map for each class
-            tensors = {name.replace("votes", "labels"): torch.arange(len(own)) for name, own in votes.items()} | tensors
+            for head in {name.partition("/")[0] for name in tensors if name.startswith("head")}:
+                tensors.setdefault(f"{head}/labels", torch.arange(len(tensors[f"{head}/votes"])))  # all had a heat map
+                tensors.setdefault(f"{head}/layer", torch.tensor(0))
             with atomic(path) as draft:
                 save_file(tensors, draft, {"facts": json.dumps(facts)})
     if (lines := folder.labels.with_suffix(".jsonl")).exists():

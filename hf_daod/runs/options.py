@@ -36,6 +36,8 @@ class RunOptions(ExecutionOptions, TrainerConfig, ValidationOptions, InputOption
     schedule: Schedule = Schedule()
     optimizer: OptimizerConfig = OptimizerConfig()
 
+    passes: str | None = None
+    """A file in which runs keep their passes over the target, so that an experiment doesn't repeat another's."""
     report: bool = True
     """Write report.html and before_after.png."""
     push_to_hub: str | None = None
@@ -53,7 +55,7 @@ class RunOptions(ExecutionOptions, TrainerConfig, ValidationOptions, InputOption
             require(getattr(self, name) is None or getattr(self, name) > 0, name, "positive")
         if self.steps is not None and self.epochs is not None:
             raise UserError("Give --steps or --epochs, not both.")
-        for name in ("output", *LOCATIONS):
+        for name in ("output", "passes", *LOCATIONS):
             require(getattr(self, name) != "", name, "a path, not empty")
         for flag, schedule in self.schedules().items():
             schedule.check(flag)

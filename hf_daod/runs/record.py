@@ -33,7 +33,7 @@ Options = TypeVar("Options", bound=RunOptions)
 FREE_OPTIONS = {
     *("output", "steps", "epochs", "accumulation", "activation_checkpointing", "precision", "attention", "compile"),
     *("workers", "log_with", "report", "push_to_hub", "public", "evaluate_every", "evaluate_student"),
-    *("checkpoint_every", "checkpoint_minutes", "keep_checkpoints"),
+    *("checkpoint_every", "checkpoint_minutes", "keep_checkpoints", "passes"),
 }
 
 
@@ -110,7 +110,7 @@ class RunRecord:
 
     @property
     def identity(self) -> Any:
-        """All that the work before the first step depends on, as plain JSON."""
+        """All that a survey depends on, as plain JSON."""
         requested = {name: value for name, value in self.requested.items() if name not in FREE_OPTIONS}
         inputs = {role: own.parts for role, own in self.inputs.items() if not role.startswith("val")}
         return json.loads(json.dumps([self.recipe, requested, self.steps, self.mirror, inputs]))

@@ -199,7 +199,7 @@ class Stages:
             "steps": trainer.done,
             "trained_on": list(method.views),
             "chosen": survey.chosen if survey else {},
-            "keeps_source": method.keeps_source,
+            "keeps_source": method.keeps_source or (recipe.source is not None and "source" not in self.datasets),
             "incidents": asdict(trainer.incidents),
         }
         facts["selection"] = self._hand_on(stage.name, method, selector, survey, preprocessing)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from hf_daod.inference.passes import image_key
+from hf_daod.inference.passes import image_key, weights_key
 from hf_daod.models.detector import Detector
 from hf_daod.selection.calibration_set import CalibrationSet
 from hf_daod.selection.consistency import Consistency, flip_consistency
@@ -24,7 +24,11 @@ def _with_norms_of(detector: Detector, images: CalibrationSet) -> dict[str, Dete
     """Copies with new statistics, in the "stem" and in the whole "backbone". One pass measures both."""
 
     key = " ".join(map(image_key, images.pixels))
-    (statistics,) = images.passes.tensors("norms", detector.norms_of, [(key, images.crops(detector.device))])
+    (statistics,) = images.passes.tensors(
+        f"norms of {weights_key(detector)}, {images.preprocessing}",
+        detector.norms_of,
+        [(key, images.crops(detector.device))],
+    )
     return {part: detector.with_norms(statistics, stem_only=part == "stem") for part in ("stem", "backbone")}
 
 

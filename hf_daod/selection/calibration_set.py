@@ -14,7 +14,7 @@ from hf_daod.inference.tta import Augmentation
 from hf_daod.models.detector import Detector
 from hf_daod.models.preprocessing import Preprocessing
 
-_LARGEST_CROP = 320  # pixels a side
+_LARGEST_CROP, _MOST_PIXELS = 320, 2_000_000  # of a side, and of all crops. More would barely move a statistic.
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class CalibrationSet:
             if (own >= size).all():
                 top, left = rng.integers(0, own - size, endpoint=True)
                 crops.append(to_unit(image[:, top : top + size[0], left : left + size[1]], device))
-        return normalise(crops, self.preprocessing)
+        return normalise(crops[: _MOST_PIXELS // size.prod()], self.preprocessing)
 
     def detect(self, detector: Detector, augmentation: Augmentation = Augmentation()) -> list[Detections]:
         """Every query's best class on each image, with relative boxes."""

@@ -11,7 +11,7 @@ SAME_FRAME = (
 # AdaBN. Where new statistics undo a change of contrast, flip consistency rises by 0.1 or more, to about 0.7. On mostly
 # empty images they make the detector repeat its false alarms, and it rises too, but only to about 0.3.
 ADABN_GAIN, ADABN_CONSISTENCY = 0.05, 0.5
-ADABN_IMAGES = 64  # of the calibration set, so that one pass over their crops fits any device
+ADABN_IMAGES = 64  # of the calibration set
 FIRST_ADABN_IMAGES, CONSISTENCY_DOUBT = 16, 0.4  # over the root of the images: how far more of them may move a lead
 UNMIRRORED_SCALE = 0.92  # stands in for the mirror image where a mirror changes classes
 SILENCE = 0.15  # squared score an image, added to the total so that finding nothing is not consistent

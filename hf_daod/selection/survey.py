@@ -28,6 +28,7 @@ from hf_daod.pseudo_labels.second_opinion import (
     Fitting,
     backbone_if_available,
     images_that_fit,
+    layers_read,
     patch_grid,
     source_examples,
 )
@@ -88,8 +89,8 @@ class Survey:
 
     @property
     def has_source_head(self) -> bool:
-        """Whether the second opinion brings the source's labels to bear, in a head beside the one for the target."""
-        return len(self.ensemble.heads) > 1
+        """Whether the second opinion brings the source's labels to bear, in a head beside those for the target."""
+        return len(self.ensemble.heads) > len(layers_read(self.ensemble.heads))
 
     @property
     def bears_mosaics(self) -> bool:
@@ -216,9 +217,12 @@ class Surveyor:
             chosen["backbone_type"] = backbone.model_type
         samples = calibration if backbone is None else drawn.samples
         found, fitting = self._label(ensemble, samples, backbone, itertools.chain(kept, labelled))
+        thresholds = class_thresholds(found, len(self.source.classes))
+        if self.options.lets_vote(ensemble):  # a detector that is sure of its large objects would lose its small ones
+            thresholds = thresholds.clip(max=CONFIDENT)
         return Survey(
             chosen | {"second_opinion": outcome},
-            class_thresholds(found, len(self.source.classes)),
+            thresholds,
             ensemble,
             images,
             _reference(ensemble, judging_views(scales, self.mirror), drawn, fitting, self.options),

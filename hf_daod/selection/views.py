@@ -33,15 +33,19 @@ def bears_mosaics(consistencies: Mapping[float, float]) -> bool:
     return consistencies.get(SCALES[2], 1) >= LEAST_CONSISTENCY_WHEN_ENLARGED * consistencies[1]
 
 
+def _views(views: Sequence[tuple[float, bool]], mirror: bool) -> tuple[Augmentation, ...]:
+    """Of four much enlarged views, the first and the last give as good labels as all, in half the time."""
+    views = views[::3] if views[0][0] > SCALES[2] else views
+    return allowed_views([Augmentation(*view) for view in views], mirror)
+
+
 def teaching_views(scales: Sequence[float], mirror: bool) -> tuple[Augmentation, ...]:
     """Up to four, of up to three scales."""
     first, second, last = scales[0], scales[:2][-1], scales[-1]
-    views = ((first, False), (first, True), (second, False), (last, True))
-    return allowed_views([Augmentation(*view) for view in views], mirror)
+    return _views(((first, False), (first, True), (second, False), (last, True)), mirror)
 
 
 def judging_views(scales: Sequence[float], mirror: bool) -> tuple[Augmentation, ...]:
     """None of them teaches. Each shifts objects against the backbone's stride, so its errors are partly its own."""
     first, second, last = ((scales[0] * scale) ** 0.5 for scale in (scales[0], scales[:2][-1], scales[-1]))
-    views = ((0.97 * first, True), (0.94 * first, False), (0.99 * second, True), (0.96 * last, False))
-    return allowed_views([Augmentation(*view) for view in views], mirror)
+    return _views(((0.97 * first, True), (0.94 * first, False), (0.99 * second, True), (0.96 * last, False)), mirror)

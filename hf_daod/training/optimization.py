@@ -19,11 +19,18 @@ class OptimizerConfig:
     """The limit on the norm of all gradients together."""
     slow_factor: float = 0.1
     """The share of the rate for a pretrained backbone, sampling offsets and reference points."""
+    least_slow_rate: float = 0
+    """The least rate for those, unless the main rate is lower still."""
 
     def __post_init__(self) -> None:
         require(self.weight_decay >= 0, "optimizer.weight_decay", "0 or more")
         require(self.clip_norm > 0, "optimizer.clip_norm", "positive")
         require(self.slow_factor >= 0, "optimizer.slow_factor", "0 or more")
+        require(self.least_slow_rate >= 0, "optimizer.least_slow_rate", "0 or more")
+
+    def slow_rate(self, rate: float) -> float:
+        """A factor of 0 freezes them."""
+        return self.slow_factor and max(rate * self.slow_factor, min(rate, self.least_slow_rate))
 
 
 @dataclass(frozen=True)
@@ -66,8 +73,7 @@ class Optimizer:
         self.parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
         slow = {p for module in model.modules() for p in getattr(module, "slow_parameters", list)()}
         groups = [
-            {"params": [p for p in self.parameters.values() if (p in slow) == is_slow], "factor": factor}
-            for is_slow, factor in ((False, 1.0), (True, config.slow_factor))
+            {"params": [p for p in self.parameters.values() if (p in slow) == is_slow]} for is_slow in (False, True)
         ]
         self.adamw = torch.optim.AdamW(groups, weight_decay=config.weight_decay, fused=True)
 
@@ -76,8 +82,8 @@ class Optimizer:
         return nn.utils.clip_grad_norm_(self.parameters.values(), self.config.clip_norm, foreach=True)
 
     def step(self, rate: float) -> None:
-        for group in self.adamw.param_groups:
-            group["lr"] = rate * group["factor"]
+        for group, own in zip(self.adamw.param_groups, (rate, self.config.slow_rate(rate)), strict=True):
+            group["lr"] = own
         self.adamw.step()
         increment_version(list(self.parameters.values()))  # the fused kernel doesn't, and `models.prepared` reads it
 

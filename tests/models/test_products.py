@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from hf_daod.models.fast import cpu_operators
+from hf_daod.models.fast.dense_attention import attend
 from hf_daod.models.fast.products import dense
 from hf_daod.models.parts.norms import convolve_and_norm
 from hf_daod.models.prepared import weights_changed
@@ -73,6 +74,36 @@ def test_winograd_on_random_shapes_and_threads(seed):
         check(layer, x, with_residual=bool(seed % 2), relu=seed > 1)
     finally:
         torch.set_num_threads(before)
+
+
+@pytest.mark.parametrize("residual_type", [None, torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("kernel", [None, 1, 3])
+def test_bf16_is_within_its_rounding_and_leaves_a_transformers_residual_stream_alone(kernel, residual_type):
+    torch.manual_seed(0)
+    layer = nn.Conv2d(64, 64, kernel, padding=kernel // 2) if kernel else nn.Linear(64, 64)
+    x = torch.randn(2, 64, 17, 64, requires_grad=True)
+    residual = residual_type and torch.randn_like(x, dtype=residual_type).requires_grad_()
+    with torch.autocast("cpu", torch.bfloat16):
+        ours = dense(layer, x, residual, relu=True)
+    exact = layer(x) if residual is None else layer(x) + residual
+    upstream, leaves = torch.randn_like(exact) * (exact.abs() > 0.1), [x, *layer.parameters()]
+    leaves += [] if residual is None else [residual]
+    results = ([y, *torch.autograd.grad(y, leaves, upstream.to(y))] for y in (ours, exact.relu()))
+    for mine, wanted in zip(*results, strict=True):
+        torch.testing.assert_close(mine.float(), wanted.float(), rtol=0, atol=2**-6 * wanted.abs().max().item())
+    assert kernel or ours.dtype == (residual_type or torch.bfloat16)
+
+
+@pytest.mark.parametrize("bf16", [False, True])
+@pytest.mark.parametrize(("tokens", "masked"), [(9, False), (9, True), (520, False)])
+def test_dense_attention(tokens, masked, bf16):
+    torch.manual_seed(0)
+    query, key, value = torch.randn(3, 2, tokens, 3, 8).transpose(2, 3)
+    mask = torch.rand(2, 1, 1, tokens) > 0.3 if masked else None
+    with torch.autocast("cpu", torch.bfloat16, bf16):
+        ours = attend(query, key, value, mask, scale=0.3)
+    exact = F.scaled_dot_product_attention(query, key, value, mask, scale=0.3)
+    torch.testing.assert_close(ours.float(), exact, rtol=0, atol=2**-5 if bf16 else 1e-5)
 
 
 def test_winograd_passes_on_what_is_not_a_number():

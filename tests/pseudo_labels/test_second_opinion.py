@@ -14,7 +14,7 @@ from hf_daod.inference.tta import overlaps
 from hf_daod.models.foundation import FoundationModel
 from hf_daod.pseudo_labels import constants
 from hf_daod.pseudo_labels.second_opinion import with_heads
-from hf_daod.pseudo_labels.token_head import TokenHead
+from hf_daod.pseudo_labels.token_head import TokenHead, classes_shown
 from tests import reference
 from tests.runs import adapt, write_backbone, write_shapes
 from tests.training.shapes import write_labelled
@@ -31,23 +31,23 @@ def brief_heads(monkeypatch):
 
 
 def test_a_head_finds_what_its_labels_missed_and_has_no_vote_on_a_class_that_it_cannot_see():
-    """Tokens show objects of class 0 alone. A third of those lack their label, and class 1's labels are at random."""
+    """Tokens show objects of class 7 alone. A third of those lack their label, and class 900's are at random."""
     torch.manual_seed(0)
     rng, tokens, labels, truths = np.random.default_rng(0), [], [], []
     for index in range(150):
         (x, y), (other_x, other_y) = rng.integers(0, 5, (2, 2))
         tokens.append(torch.zeros(6, 8, 16))
         tokens[-1][y : y + 2, x : x + 3] = 1
-        rows = [(x / 8, y / 6, (x + 3) / 8, (y + 2) / 6, 0, 0.9 if index % 3 else 0)]
+        rows = [(x / 8, y / 6, (x + 3) / 8, (y + 2) / 6, 7, 0.9 if index % 3 else 0)]
         truths.append(Detections.from_rows(rows))
         labels.append(
-            Detections.from_rows([*rows, (other_x / 8, other_y / 6, (other_x + 1) / 8, (other_y + 1) / 6, 1, 0.9)])
+            Detections.from_rows([*rows, (other_x / 8, other_y / 6, (other_x + 1) / 8, (other_y + 1) / 6, 900, 0.9)])
         )
-    head = TokenHead(16, 2, [0, 1]).fit(tokens, labels, np.full(2, 0.3))
-    assert head.votes.tolist() == [1, 0]
+    head = TokenHead(16, 1200, classes_shown(labels, thresholds := np.full(1200, 0.3))).fit(tokens, labels, thresholds)
+    assert head.labels.tolist() == [7, 900] and head.votes.nonzero().tolist() == [[7]]
     for own, truth in zip(tokens[::3], truths[::3], strict=True):
-        found = with_heads(Detections.from_rows([]), [head], own).above(0.15)  # with half of the votes
-        assert found.labels.tolist() == [0] and overlaps(found, truth).item() > 0.7
+        found = with_heads(Detections.from_rows([]), [head], own[None]).above(0.15)  # with half of the votes
+        assert found.labels.tolist() == [7] and overlaps(found, truth).item() > 0.7
 
 
 @pytest.mark.usefixtures("brief_heads")
@@ -76,7 +76,7 @@ def test_the_detector_learns_the_source_itself_where_a_head_on_it_is_blind(backb
 
 @pytest.mark.usefixtures("brief_heads")
 def test_images_beyond_the_cache_are_labelled_too_and_need_the_backbone(backbone, tmp_path, monkeypatch):
-    monkeypatch.setattr(constants, "MOST_TOKEN_BYTES", 3 * 4 * 32 * 11 * 15)
+    monkeypatch.setattr(constants, "MOST_TOKEN_BYTES", 3 * 6 * 32 * 11 * 15)
     own, target = shutil.copytree(backbone, tmp_path / "backbone"), write_labelled(tmp_path / "images", range(12))
     options = {"target": target, "teacher": {"second_opinion": own}, "select": "last"}
     adapt("adapt", tmp_path / "run", steps=2, **options)

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 from dataclasses import replace
 
 import numpy as np
@@ -20,7 +21,9 @@ from hf_daod.pseudo_labels.labelling import Reading
 from hf_daod.pseudo_labels.sources import PseudoLabels
 from hf_daod.selection.judge import Judge
 from hf_daod.selection.survey import SurveyOptions, Surveyor
+from hf_daod.selection.survey_file import read_facts
 from hf_daod.selection.views import bears_mosaics, suited_scales, try_scales
+from hf_daod.shared_work import Job
 from tests import reference
 from tests.runs import adapt
 from tests.training.shapes import write_labelled
@@ -171,3 +174,24 @@ def test_an_export_with_duplicates_records_a_suppression_that_predict_and_the_ca
     capsys.readouterr()
     exec(snippet.replace('"ORG/NAME"', repr(str(model))).replace('"image.jpg"', repr(str(image))), {})
     assert [line.split()[0] for line in capsys.readouterr().out.splitlines()] == list(once.names)
+
+
+def test_a_source_without_labels_is_a_part_of_the_target_and_is_checked(data, tmp_path, capsys):
+    (source := tmp_path / "old").mkdir()
+    for path in data["clear"].parent.glob("*.png"):
+        shutil.copy(path, source)
+    options = {"target": data["dark"], "source": source, "steps": 4, "batch_size": 8}
+    summary = adapt("adapt", tmp_path / "run", **options)
+    assert summary["data"]["target"]["images"] == 48 and summary["stages"][0]["trained_on"] == ["target"]
+    assert "the images of old" in read_facts(tmp_path / "run/stages/adapt-survey.safetensors")["parts"]
+    assert summary["keeps_source"] and "was not checked" not in capsys.readouterr().out
+    assert hf_daod.adapt(config=tmp_path / "run/config.yaml", steps=5)["steps"] == 5
+
+
+def test_runs_that_share_their_passes_repeat_none(data, tmp_path, monkeypatch):
+    options = {"target": data["mixed"], "passes": tmp_path / "passes", "select": "last", "steps": 1, "batch_size": 4}
+    adapt("adapt", tmp_path / "first", **options)
+    on, jobs = Job.on, []
+    monkeypatch.setattr(Job, "on", lambda job, items: jobs.append(job.title) or on(job, items))
+    adapt("adapt", tmp_path / "second", schedule={"rate_factor": 1}, **options)
+    assert set(jobs) == {"Judging", "Labelling the rest of the target"}

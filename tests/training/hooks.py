@@ -21,6 +21,7 @@ from hf_daod.core import terminal
 from hf_daod.data.images import decoding
 from hf_daod.method import Step
 from hf_daod.runs import stages, validation
+from hf_daod.shared_work import Job
 from hf_daod.training.learner import Learner
 
 _FILE_EVENTS = ("open", "os.mkdir", "os.rename", "os.remove", "os.rmdir")
@@ -96,6 +97,25 @@ def watch_images(notes):
         return opened(source, name)
 
     with mock.patch.object(decoding, "_opened", watched):
+        yield
+
+
+@contextmanager
+def watch_passes(notes, stop=None):
+    """Note each batch of shared work as it is done. `stop=(job, number, signal)` ends such a batch with a signal."""
+    on, counts = Job.on, Counter()
+
+    def watched(job, items):
+        kind = job.name.split()[0]
+        counts[kind] += bool(items)
+        results = on(job, items)
+        if stop and distributed.is_main() and [kind, counts[kind]] == stop[:2]:
+            os.kill(os.getpid(), stop[2])
+        for key in items:
+            _note(notes, [job.name, key])
+        return results
+
+    with mock.patch.object(Job, "on", watched):
         yield
 
 

@@ -22,6 +22,7 @@ ROWS_IN_CACHE = 2048
 # Winograd's transforms cost more than they save on fewer channels, and its larger kernel does on fewer pixels.
 _WINOGRAD_CHANNELS, _WINOGRAD_PIXELS = 64, 256
 _CHANNELS_AT_A_TIME = 16
+_SMALL_PRODUCTS = 2**21  # multiply-adds of each in a batch, below which a call for each costs more than it saves
 # With AVX2 and many rows of such a width, oneDNN's 1 x 1 convolution is a tenth ahead of BLAS. On wider rows it can
 # fall to a third of its rate.
 _DEEP_PRODUCTS = (1024, 2048)
@@ -89,6 +90,14 @@ def _weight_gradient(grad: Tensor, x: Tensor) -> Tensor:
     pairs = zip(grad.split(ROWS_IN_CACHE), x.split(ROWS_IN_CACHE), strict=True)
     product = torch.ops.mkldnn._linear_pointwise
     return reduce(Tensor.add_, (product(g.t(), rows.t(), None, "none", [], "") for g, rows in pairs))
+
+
+def _products(first: Tensor, second: Tensor) -> Tensor:
+    """As `torch.bmm`."""
+    if _blas_keeps_up() or first[0].numel() * second.shape[2] < _SMALL_PRODUCTS:
+        return torch.bmm(first, second)
+    product = torch.ops.mkldnn._linear_pointwise
+    return torch.stack([product(a, b, None, "none", [], "") for a, b in zip(first, second.mT, strict=True)])
 
 
 class Operator(ABC):
@@ -160,10 +169,10 @@ class Winograd(Operator):
         return shape and wide and working_type(x) == torch.float32 and x.numel() >= _WINOGRAD_PIXELS * x.shape[1]
 
     def __call__(self, x: Tensor, bias: Tensor | None, residual: Tensor | None, relu: bool) -> Tensor:
-        return self._kernels.convolve(x, self._spectrum, bias, residual, relu)
+        return self._kernels.convolve(x, self._spectrum, bias, residual, relu, _products)
 
     def gradients(self, grad: Tensor, x: Tensor, to_x: bool, to_weight: bool) -> Gradients:
-        return self._kernels.gradients(grad, x, self._spectrum, to_x, to_weight)
+        return self._kernels.gradients(grad, x, self._spectrum, to_x, to_weight, _products)
 
 
 class Product(Operator):

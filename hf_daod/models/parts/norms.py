@@ -80,7 +80,7 @@ def measure(network: nn.Module, pixels: Tensor) -> None:
     """Give the norms the statistics of these images, each measured after the ones before it changed."""
 
     def take_in(norm: Any, inputs: tuple[Tensor]) -> None:
-        variance, mean = torch.var_mean(inputs[0], (0, 2, 3))
+        mean, variance = torch.batch_norm_update_stats(inputs[0], None, None, 0)  # much faster than `var_mean`
         norm.running_mean.copy_(mean)
         norm.running_var.copy_(variance.maximum(norm.running_var * _LEAST_VARIANCE))
 

@@ -36,7 +36,7 @@ _SHARED_IMAGES_LOGGED = 3
 ROLES = ("source", "target", "val")
 REPEATABLE = ("target", "val")
 _WITHOUT_LABELS = {
-    "source": "Give unlabelled images of the old domain as a further --target, and the export keeps them too.",
+    "source": "Only adapt with a --model takes a source without any.",
     "val": "Only --target may be a bare folder of images, or video.",
 }
 NO_OBJECTS: Mapping[str, Any] = MappingProxyType({})
@@ -88,6 +88,13 @@ class InputOptions:
             if self.val_options == DataOptions():
                 object.__setattr__(self, "val_options", self.source_options)
 
+    def source_joins_target(self, has_labels: bool) -> bool:
+        """Whether the recipe takes such a --source as a further --target."""
+        return False
+
+    def with_source_in_target(self) -> Any:
+        raise NotImplementedError
+
     def locations(self, role: str) -> list[str]:
         given = getattr(self, role)
         return [given] if isinstance(given, str) else given or []
@@ -98,7 +105,9 @@ def _open(inputs: InputOptions, role: str, location: str, objects: Mapping[str, 
     purpose: Purpose = "val" if role == "val" and inputs.val_share is None else "train"
     try:
         dataset = open_dataset(given_as(location, objects), options, purpose=purpose, labels=role != "target")
-        if role != "target" and not dataset.classes:
+        if role == "source" and inputs.source_joins_target(bool(dataset.classes)):
+            dataset = open_dataset(given_as(location, objects), options, purpose=purpose, labels=False)
+        elif role != "target" and not dataset.classes:
             raise UserError(f"{location} has no labels. {_WITHOUT_LABELS[role]}")
         check_images(dataset)
     except UserError as error:
@@ -126,6 +135,8 @@ def open_data(inputs: InputOptions, objects: Mapping[str, Any] = NO_OBJECTS) -> 
                 held_out.removed_from(part) if location == inputs.val or shared_images(pool, part) else part
                 for location, part in zip(inputs.locations(role), parts[role], strict=True)
             ]
+    if parts["source"] and not parts["source"][0].classes:
+        parts["target"] += parts.pop("source")
     further = {f"val {number}": each for number, each in enumerate(parts["val"][1:], 2)}
     return {role: join(own if role != "val" else own[:1]) for role, own in parts.items() if own} | further
 

@@ -9,6 +9,7 @@ from typing import Literal
 import numpy as np
 
 from hf_daod.core.records import Dataset, Detections
+from hf_daod.inference.passes import Passes
 from hf_daod.inference.tta import SAME_OBJECT, Augmentation, overlaps, suppressed
 from hf_daod.models.detector import Detector
 from hf_daod.models.preprocessing import Preprocessing
@@ -86,10 +87,12 @@ def mirrors_by_names(option: bool | Literal["auto"], classes: Sequence[str]) -> 
     return True
 
 
-def mirrors_by_answers(detector: Detector, preprocessing: Preprocessing, dataset: Dataset, seed: int) -> bool:
+def mirrors_by_answers(
+    detector: Detector, preprocessing: Preprocessing, dataset: Dataset, seed: int, bf16: bool = False
+) -> bool:
     """False if the detector, which is in evaluation mode, gives a class's mirror images another class."""
     samples = as_samples(draw_records(dataset, _IMAGES_ASKED, Reading(seed, _IMAGES_ASKED)), preprocessing)
-    images = CalibrationSet([sample.pixels for sample in samples], preprocessing)
+    images = CalibrationSet([sample.pixels for sample in samples], preprocessing, Passes(bf16))
     least = _LEAST_SCORE * detector.threshold
     plain = [found.above(least) for found in images.detect(detector)]
     mirrored = [found.above(least) for found in images.detect(detector, Augmentation(mirrored=True))]

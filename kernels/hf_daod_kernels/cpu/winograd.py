@@ -6,12 +6,15 @@ All tensors are float32 on the CPU, maps and kernels have their channels last, w
 the stride and the padding are 1.
 """
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
 from torch import Tensor
 
 from hf_daod_kernels.cpu.tiles import Matrix, Tiling, transform_tiles
 
+Multiply = Callable[[Tensor, Tensor], Tensor]  # as `torch.bmm`
 _STEP, _SIDE = 4, 6  # of a tile's output and of its input
 _POINTS = (0, 0.625, -0.625, 1.5, -1.5)  # and infinity. These round several times less than 0, ±1 and ±2.
 
@@ -56,9 +59,11 @@ def kernel_spectrum(weight: Tensor) -> Tensor:
     return _spectrum(_KERNEL, weight, 0)
 
 
-def convolve(x: Tensor, kernel: Tensor, bias: Tensor | None, residual: Tensor | None, relu: bool) -> Tensor:
+def convolve(
+    x: Tensor, kernel: Tensor, bias: Tensor | None, residual: Tensor | None, relu: bool, multiply: Multiply
+) -> Tensor:
     """`kernel` is a `kernel_spectrum`."""
-    products = torch.bmm(_spectrum(_INPUT, x, 1), kernel.mT)
+    products = multiply(_spectrum(_INPUT, x, 1), kernel.mT)
     y = _new_maps(len(x), kernel.shape[1], *x.shape[2:])
     source, shape = _tiles_of(products, y)
     addend = None if residual is None else Tiling.over(residual, _STEP)
@@ -66,15 +71,17 @@ def convolve(x: Tensor, kernel: Tensor, bias: Tensor | None, residual: Tensor | 
     return y
 
 
-def gradients(grad: Tensor, x: Tensor, kernel: Tensor, to_x: bool, to_weight: bool) -> tuple[Tensor | None, ...]:
+def gradients(
+    grad: Tensor, x: Tensor, kernel: Tensor, to_x: bool, to_weight: bool, multiply: Multiply
+) -> tuple[Tensor | None, ...]:
     """Of the input and the weight, given the output's."""
     spectrum, grad_x, grad_weight = _spectrum(_OUTPUT_GRADIENT, grad, 0), None, None
     if to_x:
-        products, grad_x = torch.bmm(spectrum, kernel), _new_maps(*x.shape).zero_()
+        products, grad_x = multiply(spectrum, kernel), _new_maps(*x.shape).zero_()
         (source, shape), target = _tiles_of(products, x), Tiling.over(grad_x, _STEP, 1)
         transform_tiles(_INPUT_GRADIENT, source, target, shape, addend=target)
     if to_weight:
-        products, grad_weight = torch.bmm(spectrum.mT, _spectrum(_INPUT, x, 1)), _new_maps(*kernel.shape[1:], 3, 3)
+        products, grad_weight = multiply(spectrum.mT, _spectrum(_INPUT, x, 1)), _new_maps(*kernel.shape[1:], 3, 3)
         source, shape = _tiles_of(products, grad_weight)
         transform_tiles(_KERNEL_GRADIENT, source, Tiling.over(grad_weight, _STEP), shape)
     return grad_x, grad_weight
