@@ -148,7 +148,7 @@ def adapt_step(setting: Setting, precision: Any) -> tuple[Learner, Callable[[], 
     ]
     samples = [replace(sample, photometry=Photometry.draw(rng)) for sample in samples]
     ensemble = Ensemble(detector, Preprocessing(), (), known={image_key(s.pixels): found for s in samples})
-    method.pseudo_labels = method.pseudo_labels.with_ensemble(ensemble, config.teacher.votes)
+    method.pseudo_labels = method.pseudo_labels.with_ensemble(ensemble)
     accelerator = new_accelerator()
     learner = Learner(accelerator, method, config.optimizer, trains_in_bf16(setting, precision, accelerator.device))
 

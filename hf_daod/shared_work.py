@@ -1,7 +1,7 @@
 """Work on many items that the processes share, and that is saved as it goes.
 
 Every process makes the same calls with the same items, and gets all results. An item's batch follows from its place
-alone, so neither a stop nor the number of processes changes a result. Only the main process opens the file.
+alone, so neither a stop nor the number of processes changes it. Only the main process opens the file.
 """
 
 import json
@@ -20,6 +20,7 @@ from hf_daod.core.interrupts import is_orphaned, stop_now
 from hf_daod.core.progress import progress
 
 T = TypeVar("T")
+ONLY = "only"  # the key of a job that has one result
 _RESULTS_AT_A_TIME = 10_000  # that are sent to the other processes
 _SECONDS_FOR_A_LOCK = 120  # where runs share a file
 
@@ -109,16 +110,16 @@ class SharedWork:
                 yield from (found[key] for key, _ in turn)
 
     def once(self, name: str, work: Callable[[], bytes]) -> bytes:
-        (result,) = self.results(Job(name, lambda _: [work()], name), [("", None)], 1)
+        (result,) = self.results(Job(name, lambda _: [work()], name), [(ONLY, None)], 1)
         return result
 
     def cover(self, job: Job[T], items: Iterable[tuple[str, T]], total: int | None, extent: Any) -> None:
         """Work through the items, but don't even read them if that was done to this `extent`, which is plain JSON."""
         mark = f"{job.name}, to {json.dumps(extent, sort_keys=True)}"
-        if not distributed.on_main(partial(self._read, mark, [""])):
+        if not distributed.on_main(partial(self._read, mark, [ONLY])):
             for _ in self.results(job, items, total):
                 pass
-            distributed.on_main(partial(self.write, mark, {"": b""}))
+            distributed.on_main(partial(self.write, mark, {ONLY: b""}))
 
     def saved(self, job: str) -> Iterator[tuple[str, bytes]]:
         """All keys and results of a job."""

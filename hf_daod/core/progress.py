@@ -50,8 +50,9 @@ def progress(title: str, total: int | None, done: int = 0, is_lasting: bool = Fa
         status = f"{note}{', ' * bool(note)}{rate:.3g} a second{left}"
         if is_live:
             bar.update(task, completed=done, status=status)
-            if is_lasting or elapsed > _SECONDS_TO_A_BAR:
+            if not bar.live.is_started and (is_lasting or elapsed > _SECONDS_TO_A_BAR):
                 bar.start()
+                bar.refresh()  # of the bar that it lies in, if any
         elif (elapsed > _SECONDS_TO_A_BAR and _Log.is_due(title)) or (is_lasting and done in (first + 1, total)):
             _Log.write(title, f"{done}{f'/{total}' if total else ''}: {status}")
 

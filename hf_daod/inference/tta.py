@@ -14,6 +14,7 @@ from hf_daod.inference.predictor import best_classes, unsuppressed
 from hf_daod.models.detector import Detector
 
 SAME_OBJECT = 0.5  # IoU
+_ENLARGED = 1.2  # times the usual size
 FAINT = 0.03  # fainter detections change no merged score by much, and are most of the work
 
 
@@ -21,6 +22,11 @@ FAINT = 0.03  # fainter detections change no merged score by much, and are most 
 class Augmentation:
     scale: float = 1.0
     mirrored: bool = False
+
+    @property
+    def is_enlarged(self) -> bool:
+        """Enough to show objects that the usual size hides."""
+        return self.scale > _ENLARGED
 
 
 def allowed_views(views: Sequence[Augmentation], mirror: bool) -> tuple[Augmentation, ...]:

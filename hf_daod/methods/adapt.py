@@ -21,7 +21,7 @@ from hf_daod.selection.survey import Survey
 from hf_daod.training.optimization import OptimizerConfig, Schedule
 
 TEACHER = TeacherConfig(
-    calibrate=True, tta=True, second_opinion="facebook/dinov2-small", votes=False, threshold=None, nms=0.7, mosaic=0.9
+    calibrate=True, tta=True, second_opinion="facebook/dinov2-small", anchor=0.25, threshold=None, nms=0.7, mosaic=0.9
 )
 _EPOCHS, _EPOCHS_WITH_SOURCE = 30, 80
 

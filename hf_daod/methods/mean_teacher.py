@@ -28,12 +28,12 @@ from hf_daod.selection.survey import Survey, SurveyOptions
 class TeacherConfig(SurveyOptions):
     """The teacher and its pseudo-labels."""
 
-    switches = ("calibrate", "tta", "second_opinion", "votes", "threshold", "nms", "mosaic")
+    switches = ("calibrate", "tta", "second_opinion", "anchor", "threshold", "nms", "mosaic")
 
     alpha: float | None = None
     """The share of the teacher that each update keeps. By default it averages over a sixth of the run."""
-    votes: bool = True
-    """Let the teacher vote beside the augmented source detector and the second opinion, where the run has those."""
+    anchor: float = 0
+    """The share of the starting detector in the teacher's average. It keeps rare classes from fading."""
     nms: float | None = None
     """The IoU above which the fainter of two pseudo-labels goes, whatever their classes; null keeps both."""
     class_only: bool = False
@@ -46,6 +46,7 @@ class TeacherConfig(SurveyOptions):
     def __post_init__(self) -> None:
         super().__post_init__()
         require(self.alpha is None or 0 <= self.alpha <= 1, "teacher.alpha", "from 0 to 1")
+        require(0 <= self.anchor < 1, "teacher.anchor", "from 0 to below 1")
         require(0 <= self.mosaic <= 1, "teacher.mosaic", "from 0 to 1")
         require((self.mosaic_steps or 0) >= 0, "teacher.mosaic_steps", "0 or more")
         require(self.nms is None or 0 <= self.nms <= 1, "teacher.nms", "from 0 to 1")
@@ -94,7 +95,7 @@ class MeanTeacher(Method, avoids_data_writes=True):
             teacher.nms,
             partial(from_another_model, teacher.fixed_threshold),
         )
-        self.start = student.frozen_copy() if retraining.enabled else None
+        self.start = student.frozen_copy() if retraining.enabled or teacher.anchor else None
         self.trained = student.names_in()
 
     @property
@@ -111,7 +112,7 @@ class MeanTeacher(Method, avoids_data_writes=True):
         if self.teaching.threshold is None:
             self.pseudo_labels.thresholds = survey.thresholds
         if self.teaching.lets_vote(survey.ensemble):
-            self.pseudo_labels = self.pseudo_labels.with_ensemble(survey.ensemble, self.teaching.votes)
+            self.pseudo_labels = self.pseudo_labels.with_ensemble(survey.ensemble)
 
     def label(self, batch: TargetBatch, step: Step) -> tuple[Teaching, Targets]:
         """Also gives the targets on the device, counted as `teacher_boxes`."""
@@ -141,7 +142,9 @@ class MeanTeacher(Method, avoids_data_writes=True):
         step.log_by_class("pseudo_labels_by_class", self.student.classes, per_image)
 
     def update_teacher(self) -> None:
-        average_weights(self.teacher, self.student, self.trained, self.alpha)
+        anchor = self.teaching.anchor
+        others = {self.start: anchor} if self.start is not None and anchor else {}
+        average_weights(self.teacher, {self.student: 1 - anchor} | others, self.trained, self.alpha)
 
     def after_step(self, step: Step) -> None:
         self.log_labels(step)

@@ -1,6 +1,7 @@
 """Moving weights between copies of a detector."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -22,8 +23,10 @@ def copy_weights(target: nn.Module, source: nn.Module, names: Sequence[str]) -> 
 
 
 @torch.no_grad()
-def average_weights(teacher: nn.Module, student: nn.Module, names: Sequence[str], alpha: float) -> None:
-    """teacher ← α·teacher + (1 − α)·student. `lerp` would round differently from the papers' code."""
-    averages, latest = _pairs(teacher, student, names)
-    torch._foreach_mul_(averages, alpha)
-    torch._foreach_add_(averages, latest, alpha=1 - alpha)
+def average_weights(teacher: nn.Module, shares: Mapping[Any, float], names: Sequence[str], alpha: float) -> None:
+    """teacher ← α·teacher + (1 − α)·(the models, by their shares). `lerp` would round unlike the papers' code."""
+    for number, (model, share) in enumerate(shares.items()):
+        averages, latest = _pairs(teacher, model, names)
+        if number == 0:
+            torch._foreach_mul_(averages, alpha)
+        torch._foreach_add_(averages, latest, alpha=(1 - alpha) * share)

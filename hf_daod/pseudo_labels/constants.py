@@ -3,6 +3,7 @@
 # The second opinion's tokens. The last layers place boxes less well. Two heads on two layers are steadier than one.
 DEPTHS = (0.75, 0.5, 0.625)  # shares of the backbone's layers: those that teach, then the judge's
 PIXELS_PER_PATCH = 9  # of the detector's input, near its own finest stride. At 13 the smallest class was missed.
+LEAST_PATCHES, LEAST_PIXELS_PER_PATCH = 900, 6  # small inputs can afford a finer grid, which gave 3 points of AP50
 MOST_PATCHES = 2048  # an image; attention's cost is quadratic
 MOST_TARGET_IMAGES, MOST_SOURCE_IMAGES = 512, 200  # that heads are fitted on
 MOST_TOKEN_BYTES = 2**30  # for each of the two domains

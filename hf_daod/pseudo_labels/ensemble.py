@@ -42,6 +42,10 @@ class Ensemble:
     teacher_limit: float | None = TEACHER_LIMIT  # times a class's threshold, on the score of a teacher that votes too
     passes: Passes = Passes()  # shared only during the survey
 
+    @property
+    def is_enlarged(self) -> bool:
+        return any(view.is_enlarged for view in self.views)
+
     @cached_property
     def _backbone(self) -> FoundationModel:
         try:

@@ -49,7 +49,8 @@ def backbone_if_available(location: str, device: torch.device) -> tuple[Foundati
 def patch_grid(sizes: Sequence[Size]) -> Size:
     """Rows and columns of patches for images like these. Images of another shape are stretched to it."""
     height, width = sorted(sizes, key=lambda size: size[1] / size[0])[len(sizes) // 2]
-    side = max(constants.PIXELS_PER_PATCH, math.sqrt(height * width / constants.MOST_PATCHES))
+    wanted, finest = (math.sqrt(height * width / count) for count in (constants.LEAST_PATCHES, constants.MOST_PATCHES))
+    side = max(min(wanted, constants.PIXELS_PER_PATCH), finest, constants.LEAST_PIXELS_PER_PATCH)
     return max(1, round(height / side)), max(1, round(width / side))
 
 

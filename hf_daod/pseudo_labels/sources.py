@@ -58,10 +58,10 @@ class PseudoLabels:
             found = list(map(with_external, found, certain))
         return found
 
-    def with_ensemble(self, ensemble: Ensemble, teacher_votes: bool = True) -> "PseudoLabels":
+    def with_ensemble(self, ensemble: Ensemble) -> "PseudoLabels":
         if ensemble.labeller_knows:  # it votes in the ensemble, and a teacher far behind would only water it down
             return replace(self, candidates=ensemble, overriding=None)
-        if not teacher_votes:
+        if ensemble.is_enlarged:  # at the usual size, the teacher sees less
             return replace(self, candidates=ensemble)
         limits = self.thresholds * ensemble.teacher_limit if ensemble.teacher_limit else np.ones_like(self.thresholds)
         teacher = partial(as_voter, self.candidates, ensemble.threshold, limits)

@@ -22,7 +22,7 @@ class Recipe(RunOptions):
 
     def require_inputs(self) -> None:
         needed = {stream for stage in self.plan() for stream in stage.streams}
-        if self.source is not None and "source" not in needed:
+        if self.source is not None and "source" not in needed and not self.source_joins_target(has_labels=True):
             raise UserError(
                 f"{self.name} uses no source data. Give the images as --target, or use adapt with --source."
             )

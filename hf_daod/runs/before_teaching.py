@@ -5,6 +5,8 @@ from dataclasses import asdict, dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
 
+import torch
+
 from hf_daod import distributed
 from hf_daod.batches.loader import stream_seed
 from hf_daod.core.files import file_digest, remove_drafts
@@ -25,10 +27,13 @@ from hf_daod.selection.survey_file import load_survey, read_facts, save_survey
 from hf_daod.shared_work import SharedWork
 
 
-def with_labeller(recipe: RunOptions, record: RunRecord, folder: RunFolder, target: Dataset, device: str) -> Dataset:
+def with_labeller(
+    recipe: RunOptions, record: RunRecord, folder: RunFolder, target: Dataset, device: torch.device
+) -> Dataset:
     if recipe.labeller is None:
         return target
-    load = partial(load_for_inference, recipe.labeller, recipe.attention, device, record.classes, "--labeller")
+    place = "cpu" if device.type == "cpu" else str(device)  # Accelerate numbers the CPU too
+    load = partial(load_for_inference, recipe.labeller, recipe.attention, place, record.classes, "--labeller")
     work = SharedWork.open(folder.labels, labeller_inputs(asdict(record)))
     return LabelledTarget(target, load, record.classes, recipe.class_map, work, recipe.workers)
 

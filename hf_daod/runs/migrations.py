@@ -27,7 +27,7 @@ from hf_daod.reporting.facts import by_flag
 from hf_daod.reporting.upload import CARD
 from hf_daod.runs.own_files import MODEL_FILES, free_name
 from hf_daod.selection.survey_file import read_facts
-from hf_daod.shared_work import SharedWork
+from hf_daod.shared_work import ONLY, SharedWork
 from hf_daod.training.checkpoints import Checkpoint
 
 logger = logging.getLogger(__name__)
@@ -107,7 +107,7 @@ def _move_labels_of_2(lines: Path, place: Path, record: Mapping[str, Any]) -> No
     with suppress(ValueError), lines.open("rb") as file:
         heading = json.loads(next(file, b""))
         work = SharedWork(place).begun(labeller_inputs(record) | {"inputs": heading["key"]})
-        work.write(KNOWN, {"": bytes(heading["known"])})
+        work.write(KNOWN, {ONLY: bytes(heading["known"])})
         for entry in filter(None, map(json.loads, file)):
             work.write(LABELS, {key: Detections.from_rows(rows).to_bytes() for key, rows in entry["images"]})
 

@@ -210,7 +210,7 @@ class Stages:
     @explaining_memory()
     def run(self) -> None:
         if "target" in self.datasets:
-            given = self.recipe, self.record, self.folder, self.datasets["target"], str(self.accelerator.device)
+            given = self.recipe, self.record, self.folder, self.datasets["target"], self.accelerator.device
             self.datasets = {**self.datasets, "target": with_labeller(*given)}
         if START not in self.record.results:
             self._conclude(START, journal_length=0, incidents=asdict(Incidents()))

@@ -218,7 +218,7 @@ class Surveyor:
         samples = calibration if backbone is None else drawn.samples
         found, fitting = self._label(ensemble, samples, backbone, itertools.chain(kept, labelled))
         thresholds = class_thresholds(found, len(self.source.classes))
-        if self.options.lets_vote(ensemble):  # a detector that is sure of its large objects would lose its small ones
+        if ensemble.is_enlarged:  # sure of its large objects, it would lose the small ones. No teacher breeds errors.
             thresholds = thresholds.clip(max=CONFIDENT)
         return Survey(
             chosen | {"second_opinion": outcome},

@@ -34,8 +34,8 @@ def bears_mosaics(consistencies: Mapping[float, float]) -> bool:
 
 
 def _views(views: Sequence[tuple[float, bool]], mirror: bool) -> tuple[Augmentation, ...]:
-    """Of four much enlarged views, the first and the last give as good labels as all, in half the time."""
-    views = views[::3] if views[0][0] > SCALES[2] else views
+    """Of four enlarged views, the first and the last give as good labels as all, in half the time."""
+    views = views[::3] if Augmentation(*views[0]).is_enlarged else views
     return allowed_views([Augmentation(*view) for view in views], mirror)
 
 

@@ -76,7 +76,7 @@ def test_the_detector_learns_the_source_itself_where_a_head_on_it_is_blind(backb
 
 @pytest.mark.usefixtures("brief_heads")
 def test_images_beyond_the_cache_are_labelled_too_and_need_the_backbone(backbone, tmp_path, monkeypatch):
-    monkeypatch.setattr(constants, "MOST_TOKEN_BYTES", 3 * 6 * 32 * 11 * 15)
+    monkeypatch.setattr(constants, "MOST_TOKEN_BYTES", 3 * 6 * 32 * 16 * 22)
     own, target = shutil.copytree(backbone, tmp_path / "backbone"), write_labelled(tmp_path / "images", range(12))
     options = {"target": target, "teacher": {"second_opinion": own}, "select": "last"}
     adapt("adapt", tmp_path / "run", steps=2, **options)

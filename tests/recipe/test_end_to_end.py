@@ -79,7 +79,7 @@ def test_a_launched_recipe_leaves_a_model_that_stock_transformers_scores_alike(s
     done = python(
         *launch, *flags, "--steps", 4, "--batch_size", 2, "--select", "last", "--config", WITHOUT_NETWORK, cwd=tmp_path
     )
-    assert "Attention backend: " in done.stderr and "steps/s" in done.stderr
+    assert "Attention backend: " in done.stderr and "a second" in done.stderr
     assert re.search(r"before.*after[\s\S]*triangle[\s\S]*AP50", done.stdout)
     logged = EventAccumulator(str(output / "logs")).Reload()
     assert [len(logged.Scalars(name)) for name in ("loss/total", "pseudo_labels/per_image")] == [4] * 2

@@ -15,7 +15,7 @@ from hf_daod.core.records import Detections
 from hf_daod.core.run_folder import RunFolder
 from hf_daod.models.storage import load_for_inference, save_model
 from hf_daod.pseudo_labels.labeller import KNOWN, LABELS
-from hf_daod.shared_work import SharedWork
+from hf_daod.shared_work import ONLY, SharedWork
 from tests import reference
 from tests.families import FAMILIES, write_tiny
 from tests.runs import adapt, write_shapes
@@ -111,7 +111,7 @@ def test_a_labeller_teaches_a_blind_student_and_labels_once(shapes, tmp_path, mo
     summary, work = adapt("adapt", tmp_path / "run", steps=3, **options), SharedWork(RunFolder(tmp_path / "run").labels)
     assert summary["settings"]["labeller"] == "labeller" and "lacks ellipse" in caplog.text
     found = [Detections.from_bytes(rows) for _, rows in work.saved(LABELS)]
-    assert list(dict(work.saved(KNOWN))[""]) == [True, False, True]
+    assert list(dict(work.saved(KNOWN))[ONLY]) == [True, False, True]
     assert len(found) == 6 and set(Detections.joined(found).labels) == {0, 2}
     rows = map(json.loads, (tmp_path / "run" / "metrics.jsonl").read_text().splitlines())
     assert all(row.get("pseudo_labels/per_image", 1) > 0 for row in rows)

@@ -90,7 +90,8 @@ def test_format_2s_default_dru_goes_on_as_what_is_now_adapt(tmp_path, caplog, re
     assert steps(run)[:2] == before and steps(run)[-1].keys() == before[-1].keys()
     assert steps(run)[-1]["learning_rate"] == 4e-4 and summary["format_version"] == 3
     ours = json.loads(json.dumps(asdict(AdaptRecipe())))
-    assert summary["settings"]["optimizer"] == ours["optimizer"] and summary["settings"]["teacher"]["mosaic"] == 0.9
+    assert summary["settings"]["optimizer"] == ours["optimizer"] | {"least_slow_rate": 0}
+    assert summary["settings"]["teacher"]["anchor"] == 0 and summary["settings"]["teacher"]["mosaic"] == 0.9
     assert {"--dru.dynamic false", "--teacher.tta true"} < set(summary["method"]["changes"])
     assert hf_daod.adapt(recipe, steps=5, **options)["steps"] == 5
 

@@ -11,6 +11,7 @@ from hf_daod.batches import loader
 from hf_daod.core.records import Detections
 from hf_daod.core.structures import Predictions
 from hf_daod.data.opening import open_dataset
+from hf_daod.inference import tta
 from hf_daod.inference.tta import Augmentation, allowed_views
 from hf_daod.models.preprocessing import Preprocessing, size_rule
 from hf_daod.recipe.catalog import load_recipe
@@ -19,7 +20,6 @@ from hf_daod.recipe.parsing import PRESETS, parse
 from hf_daod.runs.inputs.mirroring import handed_names, mirrors_by_answers, mirrors_by_names, turned_classes
 from hf_daod.runs.migrations import migrated_record
 from hf_daod.runs.record import RunRecord
-from hf_daod.selection import calibration_set
 from tests import miniatures, reference
 from tests.runs import adapt
 
@@ -84,7 +84,7 @@ def test_a_run_on_arrows_mirrors_nothing_and_tells_what_is_wrong_with_its_data(t
     data = miniatures.write_coco(tmp_path / "data", {"train": 6}, ("left arrow", "right arrow"))
     target, run, mirrored = miniatures.write_images(tmp_path / "target"), tmp_path / "run", []
     miniatures.save_text(target / "private.heic", "photo")
-    make_sample, detect = loader.make_sample, calibration_set.detect_augmented
+    make_sample, detect = loader.make_sample, tta.detect_augmented
 
     def watch(function, position, attribute):
         return lambda *given, **named: (
@@ -92,8 +92,7 @@ def test_a_run_on_arrows_mirrors_nothing_and_tells_what_is_wrong_with_its_data(t
         )
 
     monkeypatch.setattr(loader, "make_sample", watch(make_sample, 1, "mirror"))
-    for module in ("selection.calibration_set", "pseudo_labels.ensemble", "inference.tta"):
-        monkeypatch.setattr(f"hf_daod.{module}.detect_augmented", watch(detect, 2, "mirrored"))
+    monkeypatch.setattr("hf_daod.inference.passes.detect_augmented", watch(detect, 2, "mirrored"))
     options = {"source": data, "target": target, "val": data, "stages": "source_only+teaching", "steps": 2}
     options |= {"model": reference.DETECTOR, "image_size": 8, "evaluate_every": 0}
     options["teacher"] = {"calibrate": True, "tta": True}

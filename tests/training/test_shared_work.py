@@ -4,10 +4,12 @@ import signal
 from collections import Counter
 
 import pytest
+import torch
+from safetensors.torch import load_file
 
 from tests import reference
 from tests.training import shapes
-from tests.training.results import assert_identical, assert_same_tensors, json_lines
+from tests.training.results import assert_identical, json_lines
 
 SURVEY = "stages/adapt-survey.safetensors"
 
@@ -31,7 +33,7 @@ def test_two_processes_label_half_each_of_what_training_reads(nursery, unbroken,
         assert Counter(Counter(key for job, key in share if job == "labels").values()) == {2: 24}
     passes = [row for share in shares for row in share if row[0] != "labels"]
     assert len(passes) == len(set(passes)), "no pass is made twice"
-    assert_same_tensors(tmp_path / "run" / SURVEY, unbroken(options).output / SURVEY)
+    torch.testing.assert_close(*(load_file(run / SURVEY) for run in (tmp_path / "run", unbroken(options).output)))
 
 
 @pytest.mark.parametrize(

@@ -5,8 +5,8 @@ mirror: true
 schedule: &rate {learning_rate: 0.0002}
 source_schedule: *rate
 mae_schedule: *rate
-optimizer: {slow_factor: 0.1}
-teacher: {calibrate: false, tta: false, second_opinion: none, threshold: 0.3, nms: null, mosaic: 0}
+optimizer: {slow_factor: 0.1, least_slow_rate: 0}
+teacher: {calibrate: false, tta: false, second_opinion: none, anchor: 0, threshold: 0.3, nms: null, mosaic: 0}
 dru: {masked_view: true, historical_loss: true, dynamic: true}
 thresholds: {dynamic: true}
 discriminators: {backbone: 0.3, encoder: 1.0, decoder: 1.0}
