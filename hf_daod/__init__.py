@@ -15,6 +15,7 @@ _HOMES = {
     "Prediction": "hf_daod.inference.objects",
     "Predictor": "hf_daod.inference.loaded_predictor",
     "push": "hf_daod.commands.push",
+    "suggest": "hf_daod.commands.suggest",
     "use_fast_attention": "hf_daod_kernels",
     "UserError": "hf_daod.core.errors",
 }

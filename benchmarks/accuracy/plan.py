@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ class Row:
     options: dict[str, Any] = field(default_factory=dict)
     times_the_steps: int = 1
     reads_source: bool = False
+    labels: str = ""  # how twenty target images are chosen to be labelled, if any are
 
 
 METHODS = {
@@ -22,7 +23,7 @@ METHODS = {
     "adapt with source": Row("adapt", reads_source=True),
     "dru": Row("dru", {"select": "last"}),
     "mrt": Row("mrt", {"select": "last"}, reads_source=True),
-    # This one alone trains on the target's labels.
+    # This one trains on all of the target's labels.
     "labels": Row("source_only", {"schedule": {"drop_at": 0.8, "dropout": 0}, "source_view": {"crops": False}}),
 }
 VARIANTS = {
@@ -32,7 +33,12 @@ VARIANTS = {
     "4x steps": Row("adapt", times_the_steps=4),
     "10x steps": Row("adapt", times_the_steps=10),
 }
-ROWS = METHODS | VARIANTS
+FEW_LABELS = {
+    "20 random labels": Row("adapt", labels="random"),
+    "20 suggested labels": Row("adapt", labels="suggested"),
+    "fine-tune on 20": replace(METHODS["labels"], labels="random"),
+}
+ROWS = METHODS | VARIANTS | FEW_LABELS
 
 
 @dataclass(frozen=True)
@@ -44,12 +50,13 @@ class Case:
 
 
 TUNED, APART, SAFETY = "Real data that the defaults were tuned on", "Real data that they were not", "Safety"
-PHOTOGRAPHS = ("fog", "bdd", "thermal", "thermal at 512")  # for COCO's DETR, without its source
+PHOTOGRAPHS = ("fog", "bdd", "thermal", "thermal at 512", "drone")  # for COCO's DETR, without its source
 _WITHOUT_SOURCE = [name for name, row in METHODS.items() if not row.reads_source]
 CASES = [
-    *(Case(name, APART, 300, list(METHODS)) for name in ("sky", "nuclei")),
-    *(Case(name, TUNED, 300, [*METHODS, "4x steps"]) for name in ("blood", "apples")),
+    *(Case(name, APART, 300, [*METHODS, *FEW_LABELS]) for name in ("sky", "nuclei")),
+    *(Case(name, TUNED, 300, [*METHODS, *FEW_LABELS, "4x steps"]) for name in ("blood", "apples")),
     *(Case(name, APART, 150, _WITHOUT_SOURCE) for name in ("fog", "bdd")),
+    Case("drone", APART, 300, list(FEW_LABELS)),
     Case("thermal", TUNED, 150, _WITHOUT_SOURCE),
     Case("thermal at 512", TUNED, 150, ["adapt"]),
     Case("no shift", SAFETY, 200, ["adapt", "no second opinion", "10x rate", "10x steps"]),

@@ -1,4 +1,4 @@
-"""Runs a cell as a user would, without labels, and scores it afterwards."""
+"""Runs a cell as a user would, and scores it afterwards."""
 
 import contextlib
 import io
@@ -13,6 +13,7 @@ import torch
 
 import hf_daod
 from benchmarks.accuracy.data import Data
+from benchmarks.accuracy.labels import twenty_labels
 from benchmarks.accuracy.plan import ROWS, Cell
 from hf_daod.core.files import write_text
 from hf_daod.core.run_folder import LAST, RunFolder
@@ -41,6 +42,9 @@ def run_cell(cell: Cell, data: Data, output: Path, shares_surveys: bool = False)
     logging.getLogger("hf_daod").addHandler(logging.NullHandler())
     row, folder = ROWS[cell.row], RunFolder(cell.folder(output))
     options = {"source" if row.recipe == "source_only" else "target": data.target} | row.options
+    if row.labels:
+        labelled = twenty_labels(data, row.labels, cell.seed, folder.path.with_name(f"{folder.path.name}-images"))
+        options["source" if row.recipe == "source_only" else "target_labels"] = labelled
     options |= {"source": data.source} if row.reads_source else {}
     options |= {"passes": folder.path.with_name("passes.sqlite")} if shares_surveys else {}
     length = {"steps": cell.case.steps * row.times_the_steps, "batch_size": _BATCH_SIZE, "seed": cell.seed}

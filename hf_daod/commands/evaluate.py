@@ -3,22 +3,76 @@
 import json
 import os
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Literal
 
 import rich
 
 from hf_daod.commands.flags import PathOrObject, call_with_flags, data_options
 from hf_daod.core.errors import UserError
-from hf_daod.core.records import CONFIDENT
-from hf_daod.data.classes import mapped_names, match_classes
+from hf_daod.core.records import CONFIDENT, Annotations, Dataset, Detections
+from hf_daod.data.classes import NO_CLASS, ClassMap, mapped_names, match_classes, new_labels
 from hf_daod.data.holdout import HeldOut, check_share
 from hf_daod.data.images.in_memory import are_given_images
 from hf_daod.data.opening import check_images, open_dataset, path_of
+from hf_daod.evaluation.comparison import compare, in_words
 from hf_daod.evaluation.detection_files import read_detections
+from hf_daod.evaluation.scenes import scenes_of
 from hf_daod.evaluation.scoring import Scores, precision_recall, score
 from hf_daod.evaluation.tables import as_json, score_table
 from hf_daod.inference.objects import check_threshold
+
+
+@dataclass(frozen=True)
+class _Contestant:
+    classes: Sequence[str]  # that its labels and those of its `truths` count in
+    known: Sequence[str]  # those of them that it detects
+    truths: Sequence[Annotations]
+    found: Sequence[Detections]
+    threshold: float
+
+    def scores(self, scored: Sequence[str] | None) -> Scores:
+        scores = score(self.truths, self.found, self.classes, scored or self.known)
+        # As for AP, a class that the data has no object of is left out.
+        quality = precision_recall(self.truths, self.found, self.classes, self.threshold, list(scores.per_class_AP50))
+        return replace(scores, threshold=self.threshold, precision=quality[0], recall=quality[1], F1=quality[2])
+
+
+def _read(detections: str | os.PathLike, dataset: Dataset, threshold: float | None) -> _Contestant:
+    found = read_detections(os.fspath(detections), dataset)
+    truths = [record.annotations for record in dataset if record.annotations is not None]
+    return _Contestant(dataset.classes, dataset.classes, truths, found, CONFIDENT if threshold is None else threshold)
+
+
+def _run(model: Any, threshold: float | None, dataset: Dataset, class_map: ClassMap, **execution: Any) -> _Contestant:
+    # torch takes seconds to import, and a file of detections doesn't need it.
+    from hf_daod.inference.loaded_predictor import Predictor
+    from hf_daod.inference.shrinking import warn_of_shrinking
+    from hf_daod.inference.validation import truths_and_detections
+    from hf_daod.models.storage import is_zero_shot
+
+    check_images(dataset)
+    needs_prompts = not isinstance(model, Predictor) and is_zero_shot(model)
+    prompts = mapped_names(dataset, class_map) if needs_prompts else None
+    predictor = Predictor(model, threshold=threshold, classes=prompts, **execution)
+    dataset = match_classes(dataset, predictor.classes, class_map)
+    warn_of_shrinking(dataset, predictor.preprocessing)
+    with predictor.workspace.lent():
+        truths, found = truths_and_detections(predictor.detector, predictor.preprocessing, dataset)
+    known = [predictor.classes[label] for label in predictor.labels]
+    return _Contestant(dataset.classes, known, truths, found, predictor.threshold)
+
+
+def _compared(first: _Contestant, second: _Contestant, scored: Sequence[str] | None, dataset: Dataset) -> Scores:
+    """On the first one's classes. One that the second lacks counts as not found."""
+    table = new_labels(second.classes, first.classes)
+    renumbered = (replace(own, labels=table[own.labels]) for own in second.found)
+    second = replace(first, found=[own.only(own.labels != NO_CLASS) for own in renumbered], threshold=second.threshold)
+    scores, others = first.scores(scored), as_json(second.scores(scored))
+    scenes = scenes_of((record for record in dataset if record.annotations is not None), dataset.size)
+    gain = compare(first.truths, first.found, second.found, scenes, first.classes, scored or first.known)
+    return replace(scores, against=others | {"gain": gain})
 
 
 def evaluate(
@@ -32,6 +86,7 @@ def evaluate(
     val_share: float | None = None,
     val_seed: int = 0,
     threshold: float | None = None,
+    against: PathOrObject | None = None,
     **options: Any,
 ) -> Scores:
     """Score a model, or a file of detections, on labelled images.
@@ -50,6 +105,7 @@ def evaluate(
         val_seed: That run's --val_seed.
         threshold: The score from which a box counts for precision, recall and F1. By default the model's own, and 0.3
             for a file of detections.
+        against: Another model, or a file of detections, to compare with on the same images. It keeps its own threshold.
     """
     if (model is None) == (detections is None):
         raise UserError("Give either --model or --detections.")
@@ -67,40 +123,23 @@ def evaluate(
     if val_share is not None:
         check_images(dataset)  # the share depends on them
         dataset = HeldOut(dataset, val_share, val_seed).dataset
-    if detections is not None:
-        if class_map:
-            raise UserError("--class_map is for --model. Detections carry the data's own classes.")
-        found = read_detections(os.fspath(detections), dataset)
-        truths = [record.annotations for record in dataset if record.annotations is not None]
-    else:
-        # torch takes seconds to import, and a file of detections doesn't need it.
-        from hf_daod.inference.loaded_predictor import Predictor
-        from hf_daod.inference.shrinking import warn_of_shrinking
-        from hf_daod.inference.validation import truths_and_detections
-        from hf_daod.models.storage import is_zero_shot
-
-        check_images(dataset)
-        needs_prompts = not isinstance(model, Predictor) and is_zero_shot(model)
-        prompts = mapped_names(dataset, class_map or {}) if needs_prompts else None
-        predictor = Predictor(model, threshold=threshold, classes=prompts, attention=attention, device=device)
-        dataset = match_classes(dataset, predictor.classes, class_map or {})
-        warn_of_shrinking(dataset, predictor.preprocessing)
-        with predictor.workspace.lent():
-            truths, found = truths_and_detections(predictor.detector, predictor.preprocessing, dataset)
-        score_classes = score_classes or [predictor.classes[label] for label in predictor.labels]
-        threshold = predictor.threshold
-    scores, threshold = (
-        score(truths, found, dataset.classes, score_classes),
-        CONFIDENT if threshold is None else threshold,
-    )
-    # As for AP, a class that the data has no object of is left out.
-    precision, recall, f1 = precision_recall(truths, found, dataset.classes, threshold, list(scores.per_class_AP50))
-    return replace(scores, threshold=threshold, precision=precision, recall=recall, F1=f1)
+    is_file = isinstance(against, str | os.PathLike) and os.path.isfile(os.path.expanduser(against))
+    if class_map and (detections is not None or is_file):
+        raise UserError("--class_map is for --model. Detections carry the data's own classes.")
+    run = partial(_run, dataset=dataset, class_map=class_map or {}, attention=attention, device=device)
+    first = run(model, threshold) if detections is None else _read(detections, dataset, threshold)
+    if against is None:
+        return first.scores(score_classes)
+    second = _read(against, dataset, None) if is_file else run(against, None)
+    return _compared(first, second, score_classes, dataset)
 
 
 def main(argv: Sequence[str]) -> None:
     scores, wants_json = call_with_flags(evaluate, argv, json=True)
     if wants_json:
         print(json.dumps(as_json(scores)))
-    else:
+    elif scores.against is None:
         rich.print(score_table({"score": as_json(scores)}))
+    else:
+        rich.print(score_table({"score": as_json(scores), "against": scores.against}, scores.against["gain"]))
+        print(in_words(scores.against["gain"]))

@@ -7,11 +7,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
-from rich.console import Console
-from rich.progress import track
-
 from hf_daod.commands.flags import PathOrObject, call_with_flags, data_options
 from hf_daod.core.errors import UserError
+from hf_daod.core.progress import tracked
 from hf_daod.data.images.in_memory import GivenImages, are_given_images
 from hf_daod.data.opening import check_images, open_dataset, path_of
 from hf_daod.data.splits import ALL_SPLITS
@@ -80,8 +78,7 @@ def predict(
         return predictor.predictions(dataset)
     dataset, category_ids, category_names = with_own_ids(dataset, data, reading, predictor.classes, class_map or {})
     results = predictor.results(fetched_once(with_distinct_ids(dataset)))
-    console = Console(stderr=True)
-    shown = track(results, "predict", dataset.size, console=console, transient=True, disable=not console.is_terminal)
+    shown = tracked(results, "predict", dataset.size)
     with replacing(folder, names) as drafts:
         images, objects = write_results(
             shown, drafts, predictor.classes, category_ids, predictor.threshold, category_names, predictor.labels

@@ -5,9 +5,10 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
+from functools import cache
 from typing import TypeVar
 
-from rich import get_console
+from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 from hf_daod.core.terminal import is_main_process
@@ -16,6 +17,12 @@ logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 _SECONDS_TO_A_BAR, _SECONDS_TO_NEW_WORK, _SECONDS_BETWEEN_LINES = 1, 5, 30
+
+
+@cache
+def _console() -> Console:
+    """Beside the log, so that a command's results stay alone on standard output."""
+    return Console(stderr=True)
 
 
 class _Log:
@@ -37,7 +44,7 @@ class _Log:
 @contextmanager
 def progress(title: str, total: int | None, done: int = 0, is_lasting: bool = False) -> Iterator[Callable[..., None]]:
     """Yield `show(done, note)`. Work that `is_lasting` keeps its bar, and logs its first and last steps too."""
-    console, first, started = get_console(), done, time.monotonic()
+    console, first, started = _console(), done, time.monotonic()
     is_live = (console.is_terminal or console.is_jupyter) and is_main_process() and logger.isEnabledFor(logging.INFO)
     columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn()
     bar = Progress(*columns, TextColumn("{task.fields[status]}"), console=console, transient=not is_lasting)

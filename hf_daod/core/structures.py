@@ -151,3 +151,4 @@ class Batch:
 
     source: SourceBatch | None = None
     target: TargetBatch | None = None
+    target_labels: SourceBatch | None = None

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -31,6 +31,7 @@ class Scores:
     precision: float | None = None
     recall: float | None = None
     F1: float | None = None
+    against: dict[str, Any] | None = None  # another detector's scores, and as "gain" what `comparison.compare` gives
 
 
 class _Outcomes(NamedTuple):
@@ -41,8 +42,18 @@ class _Outcomes(NamedTuple):
     ranks: np.ndarray  # (d,): the place by score among those of its image and class
     hits: np.ndarray  # (d, a, t) bool
     false_alarms: np.ndarray  # (d, a, t) bool; an ignored detection is neither
+    images: np.ndarray  # (d,)
     truth_labels: np.ndarray  # (g,)
     truth_counts: np.ndarray  # (g, a) bool: whether missing it lowers recall
+
+
+class ClassMatches(NamedTuple):
+    """A class's detections by falling score, at an IoU of 0.5 and without the ignored ones, and its objects."""
+
+    scores: np.ndarray  # (d,)
+    hits: np.ndarray  # (d,) bool
+    images: np.ndarray  # (d,)
+    object_images: np.ndarray  # (g,)
 
 
 class _Pairs(NamedTuple):
@@ -114,6 +125,27 @@ def precision_recall(
     )
 
 
+def matches_by_class(truths: Sequence[Annotations], detections: Sequence[Detections]) -> dict[int, ClassMatches]:
+    """By label, for the classes that have objects."""
+    outcomes = _judge(truths, detections, IOU_THRESHOLDS[:1], AREA_RANGES[:1], DETECTION_LIMITS[-1])
+    owners, counts = np.repeat(np.arange(len(truths)), [len(own.labels) for own in truths]), outcomes.truth_counts[:, 0]
+    order = np.argsort(-outcomes.scores, kind="stable")
+    order, matches = order[(outcomes.hits | outcomes.false_alarms)[order, 0, 0]], {}
+    for label in np.unique(outcomes.truth_labels[counts]).tolist():
+        rows, objects = order[outcomes.labels[order] == label], owners[counts & (outcomes.truth_labels == label)]
+        matches[label] = ClassMatches(outcomes.scores[rows], outcomes.hits[rows, 0, 0], outcomes.images[rows], objects)
+    return matches
+
+
+def weighted_ap50(matches: ClassMatches, weights: np.ndarray) -> float:
+    """From 0 to 100, as if each image were there as many times as its weight. NaN if that leaves no object."""
+    if not (objects := weights[matches.object_images].sum()):
+        return np.nan
+    own = weights[matches.images]
+    counted = matches.hits & (own > 0)
+    return 100 * _area_under(own[counted].cumsum(), own.cumsum()[counted], objects)
+
+
 def _score_class(outcomes: _Outcomes, label: int) -> tuple[np.ndarray, np.ndarray]:
     """AP (a, t) and recall (limits, a, t); NaN for an area range without objects."""
     rows = np.flatnonzero(outcomes.labels == label)
@@ -133,7 +165,11 @@ def _score_class(outcomes: _Outcomes, label: int) -> tuple[np.ndarray, np.ndarra
 def _average_precision(hits: np.ndarray, false_alarms: np.ndarray, objects: int) -> float:
     """Of detections in order of falling score. Precision peaks only at hits, so the others need no point."""
     places = np.flatnonzero(hits[hits | false_alarms]) + 1
-    found = np.arange(1, len(places) + 1)
+    return _area_under(np.arange(1, len(places) + 1), places, objects)
+
+
+def _area_under(found: np.ndarray, places: np.ndarray, objects: int) -> float:
+    """At each hit: the hits so far, and the detections so far."""
     best_from_here = np.maximum.accumulate((found / places)[::-1])[::-1]
     return float(np.append(best_from_here, 0)[np.searchsorted(found / objects, RECALL_LEVELS)].mean())
 
@@ -163,7 +199,8 @@ def _judge(
     counts = within(joined(truths, "areas")) & ~reusable[:, None]
     matched, hits = _match(_Pairs(*map(np.concatenate, zip(*pairs, strict=True))), ranks, counts, reusable, thresholds)
     false_alarms = ~matched & within(box_areas(kept.boxes))[:, :, None]
-    return _Outcomes(kept.labels, kept.scores, ranks, hits, false_alarms, joined(truths, "labels"), counts)
+    images = np.repeat(np.arange(len(ranked)), [len(found) for found, _ in ranked])
+    return _Outcomes(kept.labels, kept.scores, ranks, hits, false_alarms, images, joined(truths, "labels"), counts)
 
 
 def _ranked(found: Detections, limit: int | None) -> tuple[Detections, np.ndarray]:

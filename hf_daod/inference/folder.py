@@ -1,4 +1,4 @@
-"""predict's output folder. Only what predict wrote there, and nobody has changed since, is ever replaced."""
+"""The output of predict or suggest. Only what they wrote there, and nobody has changed since, is ever replaced."""
 
 import hashlib
 import os
@@ -32,7 +32,7 @@ def _require_replaceable(folder: Path, names: Sequence[str]) -> None:
     for path in (folder / name for name in names):
         if _ledger(folder).is_users(path):
             raise UserError(
-                f"{path} exists, and predict didn't write it, or it was changed since. "
+                f"{path} exists, and hf-daod didn't write it, or it was changed since. "
                 "Move it away, or choose another --output."
             )
 
@@ -47,7 +47,7 @@ def check_output(folder: Path, names: Sequence[str], inputs: Sequence[str]) -> N
             f"images. Choose a folder outside {place}."
         )
     for data in inputs:
-        if place_around(data, (folder / name for name in (DETECTIONS, ANNOTATIONS, PICTURES))):
+        if place_around(data, (folder / name for name in (PICTURES, *names))):
             raise UserError(f"Writing to --output {folder} would replace the data, {data}. Choose another --output.")
     _require_replaceable(folder, names)
 

@@ -19,6 +19,7 @@ from hf_daod.core.boxes import to_corners
 from hf_daod.core.grouping import batched, grouped
 from hf_daod.core.records import Detections, Record
 from hf_daod.core.structures import Images, Predictions, Size
+from hf_daod.data.images.decoding import UnreadableImage
 from hf_daod.data.images.pixels import shared_pixels
 from hf_daod.models import runtime
 from hf_daod.models.detector import Detector
@@ -177,3 +178,14 @@ def detect(
                 else:
                     found = _own_pass(detector, preprocessing, images, sizes, all_above)
             yield from map(Result, chunk, sizes, found)
+
+
+def readable_results(
+    results: Callable[[list[Record]], Iterable[Result]], records: Iterable[Record]
+) -> Iterator[Result]:
+    """What `results` gives, without the images that can't be read."""
+    for chunk in batched(records, _IMAGES_AT_A_TIME):
+        try:
+            yield from list(results(chunk))
+        except UnreadableImage:
+            yield from (each for record in chunk if len(chunk) > 1 for each in readable_results(results, [record]))

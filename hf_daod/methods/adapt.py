@@ -4,6 +4,7 @@ The source detector, on the views that suit it, votes with heads on DINOv2's tok
 mosaics, and its running average is exported. Labelled source images, if any, teach a further head and the student.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,8 +14,9 @@ from hf_daod.batches.views import View
 from hf_daod.core.structures import Batch, SourceBatch
 from hf_daod.method import Step
 from hf_daod.methods.mean_teacher import MeanTeacher, MeanTeacherRecipe, TeacherConfig
-from hf_daod.methods.source_only import SourceViewConfig, source_loss
+from hf_daod.methods.source_only import SourceViewConfig
 from hf_daod.models.detector import Detector
+from hf_daod.models.losses.detection import detection_loss
 from hf_daod.models.preprocessing import Preprocessing
 from hf_daod.recipe.config import Recipe, Stage
 from hf_daod.selection.survey import Survey
@@ -26,12 +28,18 @@ TEACHER = TeacherConfig(
 _EPOCHS, _EPOCHS_WITH_SOURCE = 30, 80
 
 
+@dataclass(frozen=True)
+class _Labelled:
+    name: str  # in the log
+    batch: SourceBatch
+
+
 class Adapt(MeanTeacher, avoids_data_writes=True):
-    def __init__(self, student: Detector, teacher: TeacherConfig, has_source: bool, learns_source: bool) -> None:
+    def __init__(self, student: Detector, teacher: TeacherConfig, labelled: Sequence[str], learns_source: bool) -> None:
+        """`labelled` names its streams of labelled images."""
         super().__init__(student, teacher)
-        self.keeps_source = has_source and learns_source
-        if has_source:
-            self.views = {"source": View(strong=True, mosaic=bool(teacher.mosaic_steps)), **self.views}
+        self.keeps_source = "source" in labelled and learns_source
+        self.views = dict.fromkeys(labelled, View(strong=True, mosaic=bool(teacher.mosaic_steps))) | self.views
 
     def begin(self, survey: Survey) -> None:
         super().begin(survey)
@@ -39,15 +47,17 @@ class Adapt(MeanTeacher, avoids_data_writes=True):
             del self.views["source"]
 
     def lessons(self, batch: Batch, step: Step) -> list[Any]:
-        if batch.source is None:
-            return [*super().lessons(batch, step)]
-        step.count("source_boxes", batch.source.targets.total)
-        return [batch.source, *super().lessons(batch, step)]
+        given = {"source": batch.source, "labelled": batch.target_labels}
+        lessons = [_Labelled(name, own) for name, own in given.items() if own is not None]
+        for lesson in lessons:
+            step.count(f"{lesson.name}_boxes", lesson.batch.targets.total)
+        return [*lessons, *super().lessons(batch, step)]
 
     def forward(self, lesson: Any, step: Step) -> dict[str, Tensor]:
-        if isinstance(lesson, SourceBatch):
-            return source_loss(self.student.predict(lesson.images), lesson, step).named("source")
-        return super().forward(lesson, step)
+        if not isinstance(lesson, _Labelled):
+            return super().forward(lesson, step)
+        predictions, boxes = self.student.predict(lesson.batch.images), step[f"{lesson.name}_boxes"]
+        return detection_loss(predictions, lesson.batch.targets, boxes, images=step.images).named(lesson.name)
 
 
 @dataclass(frozen=True)
@@ -90,11 +100,23 @@ class AdaptRecipe(Recipe):
     def with_source_in_target(self) -> "AdaptRecipe":
         return replace(self, labelled_source=False)
 
+    @property
+    def _labelled(self) -> tuple[str, ...]:
+        has_labels = self.target_labels is not None and self.model is not None
+        return ("source",) * self._learns_from_source + ("target_labels",) * has_labels
+
+    def suited_to(self, family: type[Detector]) -> "AdaptRecipe":
+        """With target labels the start may be blind, and those labels keep the rare classes."""
+        if self.target_labels is None or self.teacher.anchor != TEACHER.anchor:
+            return self
+        return replace(self, teacher=replace(self.teacher, anchor=0))
+
     def _method(self, detector: Detector, _: Preprocessing) -> Adapt:
-        return Adapt(detector, self.teacher, self._learns_from_source, self.source_loss)
+        return Adapt(detector, self.teacher, self._labelled, self.source_loss)
 
     def plan(self) -> list[Stage]:
-        if not self._learns_from_source:
-            return [Stage(self.name, ("target",), self.schedule, self._method, _EPOCHS)]
-        adapting = Stage(self.name, ("source", "target"), self.schedule, self._method, _EPOCHS_WITH_SOURCE)
-        return [adapting] if self.model is not None else [self.source_view.stage(self.source_schedule), adapting]
+        epochs = _EPOCHS_WITH_SOURCE if self._learns_from_source else _EPOCHS
+        adapting = Stage(self.name, (*self._labelled, "target"), self.schedule, self._method, epochs)
+        if self._learns_from_source and self.model is None:
+            return [self.source_view.stage(self.source_schedule), adapting]
+        return [adapting]

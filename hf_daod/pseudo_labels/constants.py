@@ -27,3 +27,8 @@ LABELLER_VOTES = 3  # against the source detector's 1: the user says that it is 
 
 # Looks. Between logarithms of appearance, clusters of one weather are about 0.3 apart, and fog and clear weather 1.
 LOOKS_APART, MOST_LOOKS, LEAST_IMAGES_OF_A_LOOK = 0.8, 6, 8
+
+# Target labels. A head is scored only on images that it didn't learn, so one is fitted for each fold.
+FOLDS = 4
+TRUSTS, TRUST_GAIN = (1, 0.01, 0.3, 3), 0.02  # factors on the detector's vote; the share of AP50 by which 1 is ahead
+BOXES_TO_SET_A_THRESHOLD = 10

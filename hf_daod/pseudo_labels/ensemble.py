@@ -40,6 +40,7 @@ class Ensemble:
     by_look: Sequence[Detector] = ()  # in place of `detector`, where the looks need different norms
     threshold: float = CONFIDENT  # of the detector's kind of scores, which are brought to the common scale
     teacher_limit: float | None = TEACHER_LIMIT  # times a class's threshold, on the score of a teacher that votes too
+    trust: Sequence[float] = ()  # by class, a factor on the detector's vote. Only target labels set it.
     passes: Passes = Passes()  # shared only during the survey
 
     @property
@@ -78,7 +79,10 @@ class Ensemble:
         if not self.heads:
             return found
         tokens = self.passes.tokens(self._backbone, pixels, self.grid)
-        return [with_heads(own, self.heads, each) for own, each in zip(found, tokens, strict=True)]
+        return [
+            with_heads(own, self.heads, each, np.array(self.trust or 1))
+            for own, each in zip(found, tokens, strict=True)
+        ]
 
     def __call__(self, batch: TargetBatch) -> list[Detections]:
         """As a `BoxSource`. It knows each image the right way round."""

@@ -14,8 +14,7 @@ from hf_daod.core.errors import UserError
 from hf_daod.core.records import PLACEHOLDER, Dataset, Detections, Frame, Record
 from hf_daod.data.classes import NO_CLASS, ClassMap, MappedDataset, label_table
 from hf_daod.data.cleaning import box_areas
-from hf_daod.data.images.decoding import UnreadableImage
-from hf_daod.inference.predictor import Result, detect
+from hf_daod.inference.predictor import Result, detect, readable_results
 from hf_daod.inference.tta import FAINT, on_common_scale
 from hf_daod.models.preprocessing import Preprocessing
 from hf_daod.pseudo_labels.labelling import Reading, label
@@ -24,17 +23,6 @@ from hf_daod.shared_work import Job, SharedWork
 logger = logging.getLogger(__name__)
 
 LABELS, KNOWN = "labels", "known classes"  # the names of its jobs
-
-
-def _readable_results(
-    labeller: Any, preprocessing: Preprocessing, records: Sequence[Record], workers: int | None
-) -> list[Result]:
-    """Training names and counts the unreadable images."""
-    try:
-        return list(detect(labeller, preprocessing, records, labeller.threshold, workers))
-    except UnreadableImage:
-        singly = (_readable_results(labeller, preprocessing, [each], workers) for each in records if len(records) > 1)
-        return [result for results in singly for result in results]
 
 
 def _boxes(result: Result, table: np.ndarray, threshold: float) -> Detections:
@@ -86,10 +74,9 @@ class LabelledTarget(MappedDataset):
 
     def _labels(self, records: list[Record]) -> list[bytes]:
         labeller, preprocessing = self._load()
-        table, results = (
-            self._table(labeller.classes),
-            _readable_results(labeller, preprocessing, records, self._workers),
-        )
+        table = self._table(labeller.classes)
+        find = partial(detect, labeller, preprocessing, all_above=labeller.threshold, workers=self._workers)
+        results = readable_results(find, records)  # training names and counts the others
         found = {each.record.key: _boxes(each, table, labeller.threshold).to_bytes() for each in results}
         return [found.get(record.key, b"") for record in records]
 

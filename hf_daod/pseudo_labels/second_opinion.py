@@ -4,10 +4,11 @@ import itertools
 import logging
 import math
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from statistics import mean
+from typing import Any
 
 import numpy as np
 import torch
@@ -21,6 +22,7 @@ from hf_daod.inference.passes import Passes, Tensors
 from hf_daod.inference.tta import merge
 from hf_daod.models.foundation import FoundationModel, Unavailable
 from hf_daod.pseudo_labels import constants
+from hf_daod.pseudo_labels.from_labels import LabelledImages
 from hf_daod.pseudo_labels.thresholds import class_thresholds
 from hf_daod.pseudo_labels.token_head import TokenHead, classes_shown
 
@@ -73,11 +75,15 @@ def layers_read(heads: Sequence[TokenHead]) -> set[int]:
     return {int(head.layer) for head in heads}
 
 
-def with_heads(found: Detections, heads: Sequence[TokenHead], tokens: Tensor) -> Detections:
+def _merge(found: Detections, heads: Sequence[TokenHead], theirs: Iterable[Detections], trust: Any) -> Detections:
     """A head has one vote, unless it could not learn the class. The detector has one for each layer that is read."""
-    own = np.full(len(heads[0].votes), len(layers_read(heads)))
-    votes = np.stack([own, *(head.votes.cpu().numpy() for head in heads)])
-    return merge([found, *(head.detect(tokens[int(head.layer)]) for head in heads)], votes)
+    own = np.full(len(heads[0].votes), len(layers_read(heads))) * trust
+    return merge([found, *theirs], np.stack([own, *(head.votes.cpu().numpy() for head in heads)]))
+
+
+def with_heads(found: Detections, heads: Sequence[TokenHead], tokens: Tensor, trust: Any = 1) -> Detections:
+    """`trust` multiplies the detector's vote, perhaps by class."""
+    return _merge(found, heads, (head.detect(tokens[int(head.layer)]) for head in heads), trust)
 
 
 @dataclass(frozen=True)
@@ -109,6 +115,7 @@ class Fitting:
     source_labels: Sequence[Detections]
     passes: Passes = Passes()
     seed: int = 0
+    labelled: LabelledImages | None = None  # of the target, and not among `target_tokens`
 
     def _weights(self, examples: _Examples) -> Tensors:
         tokens, labels = [each[examples.layer] for each in examples.tokens], examples.labels
@@ -138,14 +145,43 @@ class Fitting:
         agreements = head.agreement_by_class(tokens, self.target_found, thresholds).values()
         return [head] if not agreements or mean(agreements) >= constants.SOURCE_HEAD_TRANSFER else []
 
+    @cached_property
+    def _labelled_heads(self) -> list[TokenHead]:
+        """One that learnt all labelled images of the target, then one for each fold that learnt the other folds."""
+        if (labelled := self.labelled) is None:
+            return []
+        folds = min(constants.FOLDS, count := len(labelled.truths))
+
+        def examples(left_out: int | None) -> _Examples:
+            places = [place for place in range(count) if place % folds != left_out]
+            mirrored = places if labelled.mirrored_tokens else []
+            tokens = [labelled.tokens[i] for i in places] + [labelled.mirrored_tokens[i] for i in mirrored]
+            truths = [labelled.truths[i] for i in places] + [labelled.truths[i].mirrored() for i in mirrored]
+            return _Examples(f"labels without {left_out}", tokens, TEACHING[0], truths, are_true=True)
+
+        return self._fit(*map(examples, (None, *range(folds))))
+
+    def on_labelled(self, heads: Sequence[TokenHead]) -> Callable[[np.ndarray], list[Detections]]:
+        """The merged boxes on the labelled images, by the trust in the detector. No voter has learnt its image."""
+        assert self.labelled is not None
+        (whole, *by_fold), theirs = self._labelled_heads, []
+        for place, tokens in enumerate(self.labelled.tokens):
+            voters = (by_fold[place % len(by_fold)] if head is whole else head for head in heads)
+            theirs.append([head.detect(tokens[int(head.layer)]) for head in voters])
+        pairs = list(zip(self.labelled.found, theirs, strict=True))
+        return lambda trust: [_merge(found, heads, others, trust) for found, others in pairs]
+
+    def trust(self, heads: Sequence[TokenHead]) -> np.ndarray:
+        return np.ones(self.classes) if self.labelled is None else self.labelled.trust(self.on_labelled(heads))
+
     def _merged(self, heads: Sequence[TokenHead]) -> list[Detections]:
-        pairs = zip(self.target_found, self.target_tokens, strict=True)
-        return [with_heads(found, heads, tokens) if heads else found for found, tokens in pairs]
+        pairs, trust = zip(self.target_found, self.target_tokens, strict=True), self.trust(heads)
+        return [with_heads(found, heads, tokens, trust) if heads else found for found, tokens in pairs]
 
     @cached_property
     def teaching_heads(self) -> list[TokenHead]:
         """Each learns the merged boxes of the voters before it."""
-        heads = self.source_heads
+        heads = self.source_heads + self._labelled_heads[:1]
         for layer in TEACHING:
             heads = heads + self._fit(_Examples(f"layer {layer}", self.target_tokens, layer, self._merged(heads)))
         return heads
@@ -163,10 +199,11 @@ class Fitting:
         """
         if len(self.target_tokens) < 2:
             return list(found)
+        trust = self.trust(self.teaching_heads)
         others = self._fit(
             *(_Examples(f"half {n}", self.target_tokens[n::2], JUDGING, self.labels[n::2]) for n in (1, 0))
         )
         return [
-            with_heads(own, [others[index % 2]], self.target_tokens[index])
+            with_heads(own, [others[index % 2]], self.target_tokens[index], trust)
             for index, own in zip(places, found, strict=True)
         ]

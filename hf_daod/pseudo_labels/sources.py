@@ -61,7 +61,7 @@ class PseudoLabels:
     def with_ensemble(self, ensemble: Ensemble) -> "PseudoLabels":
         if ensemble.labeller_knows:  # it votes in the ensemble, and a teacher far behind would only water it down
             return replace(self, candidates=ensemble, overriding=None)
-        if ensemble.is_enlarged:  # at the usual size, the teacher sees less
+        if ensemble.is_enlarged or ensemble.trust:  # the teacher sees less at its size, or no labels have weighed it
             return replace(self, candidates=ensemble)
         limits = self.thresholds * ensemble.teacher_limit if ensemble.teacher_limit else np.ones_like(self.thresholds)
         teacher = partial(as_voter, self.candidates, ensemble.threshold, limits)

@@ -28,6 +28,8 @@ class Recipe(RunOptions):
             )
         if self.target is not None and "target" not in needed:
             raise UserError(f"{self.name} uses no target images. To score on labelled ones, give them as --val.")
+        if self.target_labels is not None and "target_labels" not in needed:
+            raise UserError(f"{self.name} takes no --target_labels. Use adapt, with a --model.")
         for stream, kind in (("source", "labelled"), ("target", "unlabelled")):
             if stream in needed and getattr(self, stream) is None:
                 raise UserError(f"{self.name} needs --{stream}: {kind} images.")

@@ -13,8 +13,9 @@ logger = logging.getLogger(__name__)
 _SWITCHES = {
     ("source_options", "source_loss"): ("source",),
     ("target_options",): ("target",),
+    ("target_labels_options",): ("target_labels",),
     ("val_options", "score_classes", "evaluate_every", "evaluate_student"): ("val",),
-    ("class_map",): ("source", "val", "pseudo_labels", "labeller"),
+    ("class_map",): ("source", "target_labels", "val", "pseudo_labels", "labeller"),
     ("val_seed",): ("val_share",),
     ("public",): ("push_to_hub",),
     ("dru.mask_block", "dru.mask_ratio"): ("dru.masked_view",),

@@ -24,7 +24,7 @@ from hf_daod.models.storage import family_at, load_preprocessing
 from hf_daod.recipe.config import Recipe
 from hf_daod.recipe.credits import describe_method, method_changes
 from hf_daod.reporting.card import write_card
-from hf_daod.reporting.facts import further_scores, old_domain_note, score_columns
+from hf_daod.reporting.facts import further_scores, gain_note, next_step, old_domain_note, score_columns
 from hf_daod.reporting.report.writing import write_report
 from hf_daod.reporting.upload import check_access, push
 from hf_daod.runs.accelerator import checked_accelerator, uses_bf16
@@ -66,12 +66,14 @@ def _warn_of_shrinking(datasets: Mapping[str, Dataset], folder: RunFolder) -> No
 
 def _show(summary: dict[str, Any], folder: RunFolder) -> None:
     if columns := score_columns(summary):
-        rich.print(score_table(columns))
+        rich.print(score_table(columns, summary["gain"]))
+    if summary["gain"]:
+        print(gain_note(summary))
     for title, scores in further_scores(summary).items():
         print(f"{title}: {scores}")
     if summary["selection"]["mode"] == "auto":
         print(summary["selection"]["reason"])
-    if note := old_domain_note(summary):
+    for note in filter(None, (old_domain_note(summary), next_step(summary))):
         print(note)
     for title, path in (("Model", folder.model), ("Report", folder.report), ("Before and after", folder.picture)):
         if path.exists():

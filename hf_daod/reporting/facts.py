@@ -4,8 +4,15 @@ import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from hf_daod.evaluation.comparison import in_words
+
 _BASES = {"backbone": "a new detector on the backbone {}", "folder": "a local model, in the folder “{}”", "hub": "{}"}
-_ROLES = {"source": "Source data", "target": "Target data, labels unused", "val": "Validation data"}
+_ROLES = {
+    "source": "Source data",
+    "target": "Target data, labels unused",
+    "target_labels": "Labelled target images",
+    "val": "Validation data",
+}
 
 
 def is_adapted(summary: Mapping[str, Any]) -> bool:
@@ -19,10 +26,29 @@ def learnt_the_target(summary: Mapping[str, Any]) -> bool:
 
 
 def leak(summary: Mapping[str, Any]) -> str:
-    """A sentence if some validation images are source images too."""
-    if not (count := summary["val_images_in_source"]["count"]):
+    """A sentence for each kind of labelled training data that has some of the validation images."""
+    counts = {"source data": summary["val_images_in_source"]["count"]}
+    counts["labelled part of the target"] = summary["val_images_in_target_labels"]
+    sentence = "The {} has {:,} of the validation images too, so these scores are too high."
+    return " ".join(sentence.format(data, count) for data, count in counts.items() if count)
+
+
+def gain_note(summary: Mapping[str, Any]) -> str:
+    return in_words(summary["gain"]) if summary["gain"] else ""
+
+
+def next_step(summary: Mapping[str, Any]) -> str:
+    """A sentence if a run without target labels has found nothing better."""
+    if "target" not in summary["data"] or "target_labels" in summary["data"] or learnt_the_target(summary):
         return ""
-    return f"The source data has {count:,} of the validation images too, so these scores are too high."
+    return (
+        "Twenty labelled images can help: `hf-daod suggest` picks them, and `adapt --target_labels` learns from them."
+    )
+
+
+def _use_of_labels(labels: Mapping[str, Any]) -> str:
+    uses = "the thresholds" + ", a head of the second opinion, the voters' weights and the judge" * labels["has_head"]
+    return f"the student learnt from all; {labels['boxes']:,} boxes on {labels['images']:,} of them informed {uses}"
 
 
 def old_domain_note(summary: Mapping[str, Any]) -> str:
@@ -75,6 +101,8 @@ def overview(summary: Mapping[str, Any]) -> dict[str, str]:
     if changes := summary["method"]["changes"]:
         rows["Changes to the method"] = ", ".join(changes)
     chosen = summary["stages"][-1]["chosen"]
+    if labels := chosen.get("target_labels"):
+        rows["Use of the target labels"] = _use_of_labels(labels)
     if chosen.get("norms", "source") != "source" and is_adapted(summary):
         rows["AdaBN"] = f"statistics of the {chosen['norms']} measured on the target"
     if chosen.get("second_opinion", "none") != "none":
@@ -89,7 +117,8 @@ def overview(summary: Mapping[str, Any]) -> dict[str, str]:
     for title, key in (("Steps skipped as not finite", "skipped_steps"), ("Unreadable images", "unreadable_images")):
         if summary[key]:
             rows[title] = f"{summary[key]:,}"
-    rows["Ran on"] = f"{setup['processes']} × {setup['device']}, {setup['precision']}, {setup['attention']} attention"
+    attention = f", {setup['attention']} attention" if setup["attention"] else ""
+    rows["Ran on"] = f"{setup['processes']} × {setup['device']}, {setup['precision']}{attention}"
     rows["Versions"] = ", ".join(f"{package} {version}" for package, version in summary["versions"].items())
     return rows
 

@@ -14,7 +14,7 @@ from hf_daod.models.families.catalog import as_detector
 from hf_daod.runs.accelerator import gains_from_bf16, uses_bf16
 from hf_daod.runs.inputs import fingerprints
 from hf_daod.runs.inputs.changes import follow_inputs
-from hf_daod.runs.inputs.datasets import source_classes, usual_image_size, with_classes
+from hf_daod.runs.inputs.datasets import source_classes, taught_classes, usual_image_size, with_classes
 from hf_daod.runs.inputs.detector import first_detector
 from hf_daod.runs.inputs.mirroring import mirrors_by_answers, mirrors_by_names
 from hf_daod.runs.lengths import epoch_steps
@@ -39,7 +39,9 @@ def _begin(
     attention: Backend,
 ) -> RunRecord:
     classes = source_classes(recipe, datasets["source"]) if recipe.trains_classes else recipe.classes
-    detector, preprocessing = first_detector(recipe, classes or (), recipe.seed, recipe.trains_classes)
+    detector, preprocessing = first_detector(
+        recipe, classes or (), recipe.seed, recipe.trains_classes, taught_classes(recipe, datasets)
+    )
     last = recipe.plan()[-1]
     image = usual_image_size(datasets[last.streams[-1]], preprocessing)
     scale = Scale(steps[last.name], epoch_steps(last, datasets, recipe.batch_size), image)

@@ -25,8 +25,8 @@ _PASSES_TO_LABEL = 14  # an image, with its share of the survey: larger views an
 
 
 def epoch_steps(stage: Stage, datasets: Mapping[str, Dataset], batch_size: int) -> int | None:
-    """An epoch is as long as the smaller dataset, of those whose length is known."""
-    sizes = [size for stream in stage.streams if (size := datasets[stream].size) is not None]
+    """An epoch is as long as the smaller of source and target, of those whose length is known."""
+    sizes = [size for stream in set(stage.streams) - {"target_labels"} if (size := datasets[stream].size) is not None]
     return max(1, min(sizes) // batch_size) if sizes else None
 
 
@@ -42,7 +42,7 @@ def stage_steps(recipe: RunOptions, datasets: Mapping[str, Dataset]) -> dict[str
     steps = {}
     for stage in stages:
         if (epoch := epoch_steps(stage, datasets, recipe.batch_size)) is None:
-            raise UserError(f"--{stage.streams[0]} is a stream of unknown length, and has no epochs. Give --steps.")
+            raise UserError(f"--{stage.streams[-1]} is a stream of unknown length, and has no epochs. Give --steps.")
         steps[stage.name] = max(1, round(epoch * stage.epochs * (recipe.epochs or whole) / whole))
     return steps
 

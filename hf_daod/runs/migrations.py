@@ -119,7 +119,7 @@ def _survey_facts_of_2(record: Mapping[str, Any], stage: str) -> dict[str, Any]:
     return {
         "views": list(map(astuple, allowed_views(views, record["mirror"]))),
         "training_images": record["steps"][stage] * record["requested"]["batch_size"],
-    } | {"looks": [], "parts": {}, "step": 0, "threshold": CONFIDENT, "teacher_limit": None}
+    } | {"looks": [], "parts": {}, "step": 0, "threshold": CONFIDENT, "teacher_limit": None, "trust": []}
 
 
 def _give_ledger(folder: RunFolder) -> None:
@@ -136,7 +136,7 @@ def _give_ledger(folder: RunFolder) -> None:
 
 def migrated_summary(summary: dict[str, Any]) -> dict[str, Any]:
     """What the terminal shows of a finished run."""
-    return summary if summary["format_version"] > 2 else summary | {"further_scores": {}, "keeps_source": False}
+    return {"further_scores": {}, "keeps_source": False, "gain": None} | summary
 
 
 def migrated_cursor(cursor: Any, dataset: Dataset) -> Any:

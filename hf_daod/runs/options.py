@@ -12,7 +12,15 @@ from hf_daod.runs.validation import ValidationOptions
 from hf_daod.training.optimization import OptimizerConfig, Schedule
 from hf_daod.training.trainer import TrainerConfig
 
-LOCATIONS = ("model", "source", "target", "val", "pseudo_labels", "labeller")  # the options that name inputs
+LOCATIONS = (
+    "model",
+    "source",
+    "target",
+    "target_labels",
+    "val",
+    "pseudo_labels",
+    "labeller",
+)  # the options that name inputs
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -32,7 +32,7 @@ class Stage:
     """One method's training, from the plain detector that the stage before it left."""
 
     name: str
-    streams: tuple[str, ...]  # "source", "target" or both
+    streams: tuple[str, ...]  # some of "source", "target_labels" and "target", in this order
     schedule: Schedule
     method: Callable[[Detector, Preprocessing], Method]
     usual_epochs: float = 1  # for a schedule that leaves them open

@@ -1,7 +1,7 @@
 """Runs a recipe's stages from wherever its checkpoints left off."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -11,8 +11,10 @@ import torch
 
 from hf_daod import distributed
 from hf_daod.batches.loader import Loader
-from hf_daod.core.records import Dataset
+from hf_daod.core.records import Annotations, Dataset, Detections
 from hf_daod.core.run_folder import LAST, START, RunFolder
+from hf_daod.evaluation.comparison import compare
+from hf_daod.evaluation.scenes import scenes_of
 from hf_daod.evaluation.scoring import score
 from hf_daod.evaluation.tables import as_json
 from hf_daod.inference.validation import truths_and_detections
@@ -28,6 +30,7 @@ from hf_daod.runs.options import RunOptions
 from hf_daod.runs.own_files import OwnFiles
 from hf_daod.runs.plan import Stage
 from hf_daod.runs.record import RunRecord
+from hf_daod.runs.summary import stage_before
 from hf_daod.runs.validation import Validation
 from hf_daod.selection.judge import Judge, needed_nms
 from hf_daod.selection.selector import Selector
@@ -77,12 +80,22 @@ class Stages:
         detector, preprocessing = load_detector(self.result_of(stage), dropout, from_scratch, execution)
         return detector.to(self.accelerator.device), preprocessing
 
+    def _gain(self, truths: Sequence[Annotations], found: Sequence[Detections]) -> dict[str, Any] | None:
+        """On --val, over the detector that the run's is compared with."""
+        if (before := stage_before(self.recipe, self.record)) is None:
+            return None
+        val, classes = self.datasets["val"], (self.record.classes, self.recipe.score_classes)
+        _, earlier = truths_and_detections(*self.load(before), val)
+        return distributed.on_main(lambda: compare(truths, found, earlier, scenes_of(val, val.size), *classes))
+
     def _conclude(self, stage: str, **facts: Any) -> None:
         """Score the folder that a stage left, and record the stage as done."""
         scores = {}
         for role in (role for role in self.datasets if role.startswith("val")):
             truths, found = truths_and_detections(*self.load(stage), self.datasets[role])
             scores[role] = as_json(score(truths, found, self.record.classes, self.recipe.score_classes))
+            if role == "val" and stage == list(self.record.steps)[-1]:
+                facts["gain"] = self._gain(truths, found)
         facts["further_scores"] = {role: own for role, own in scores.items() if role != "val"}
         if scores:
             facts["scores"] = scores["val"]

@@ -48,7 +48,7 @@ def _described(dataset: Dataset) -> dict[str, Any]:
 def public_settings(recipe: RunOptions) -> dict[str, Any]:
     """The options that shape the result, without any path."""
     settings = {name: value for name, value in settings_of(recipe).items() if name not in {*LOCATIONS, *FREE_OPTIONS}}
-    for role in ("source", "target", "val"):
+    for role in ("source", "target", "target_labels", "val"):
         settings[f"{role}_options"].pop("images")
     if recipe.val_share is None:
         del settings["val_seed"]
@@ -73,7 +73,7 @@ def summarise(
     export: Detector,
     leaked: dict[str, list[str]],
 ) -> dict[str, Any]:
-    """`leaked` names the images of each --val that --source has too."""
+    """`leaked` names the images of each --val that --source has too, and those that --target_labels has."""
     last, before = record.results[list(record.steps)[-1]], stage_before(recipe, record)
     stages = [
         {"name": name, "scores": own.get("scores")} | {key: own[key] for key in ("steps", "trained_on", "chosen")}
@@ -93,6 +93,7 @@ def summarise(
         "nms": export.nms,
         "steps": sum(stage["steps"] for stage in stages),
         "scores": {"before": record.results[before].get("scores") if before else None, "after": last.get("scores")},
+        "gain": last.get("gain"),
         "further_scores": {
             role: {
                 "before": record.results[before]["further_scores"][role] if before else None,
@@ -109,6 +110,7 @@ def summarise(
         "data": {role: _described(dataset) for role, dataset in datasets.items()},
         "changed_inputs": record.changed_inputs,
         "val_images_in_source": {"count": len(leaked["val"]), "files": leaked["val"][:FILES_NAMED]},
+        "val_images_in_target_labels": len(leaked["target_labels"]),
         "skipped_steps": last["incidents"]["skipped_steps"],
         "unreadable_images": len(last["incidents"]["unreadable"]),
         "settings": public_settings(recipe),

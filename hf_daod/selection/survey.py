@@ -2,9 +2,9 @@
 
 import itertools
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from statistics import mean
 from typing import Any
 
@@ -12,7 +12,7 @@ import numpy as np
 from torch import Tensor
 
 from hf_daod.batches.views import Sample
-from hf_daod.core.errors import require
+from hf_daod.core.errors import UserError, require
 from hf_daod.core.records import CONFIDENT, Dataset, Detections
 from hf_daod.inference.passes import Passes, image_key
 from hf_daod.inference.tta import Augmentation
@@ -21,6 +21,7 @@ from hf_daod.models.foundation import FoundationModel
 from hf_daod.models.preprocessing import Preprocessing
 from hf_daod.pseudo_labels.constants import MOST_SOURCE_IMAGES, MOST_TARGET_IMAGES
 from hf_daod.pseudo_labels.ensemble import Ensemble
+from hf_daod.pseudo_labels.from_labels import LabelledImages
 from hf_daod.pseudo_labels.labeller import LabelledTarget
 from hf_daod.pseudo_labels.labelling import Reading
 from hf_daod.pseudo_labels.second_opinion import (
@@ -80,7 +81,7 @@ class Survey:
     # On the calibration set: the judge's boxes, with any external labels, and the source detector's plain ones.
     reference: list[Detections]
     plain: list[Detections]
-    has_external: bool  # labels, from --pseudo_labels or --labeller
+    has_external: bool  # labels, from --pseudo_labels, --labeller or --target_labels
     parts: dict[str, list[int]]  # places in the calibration set, by words for the user
     source: CalibrationSet  # labelled images of the old domain, if the export must keep that
     source_labels: list[Detections]
@@ -90,7 +91,7 @@ class Survey:
     @property
     def has_source_head(self) -> bool:
         """Whether the second opinion brings the source's labels to bear, in a head beside those for the target."""
-        return len(self.ensemble.heads) > len(layers_read(self.ensemble.heads))
+        return len(self.ensemble.heads) - ("target_labels" in self.chosen) > len(layers_read(self.ensemble.heads))
 
     @property
     def bears_mosaics(self) -> bool:
@@ -146,16 +147,30 @@ class Surveyor:
     def _images(self, samples: Sequence[Sample], title: str = "Judging") -> CalibrationSet:
         return CalibrationSet([sample.pixels for sample in samples], self.preprocessing, self.passes.titled(title))
 
+    @cached_property
+    def _labelled(self) -> list[Sample]:
+        """Of the target's labelled images."""
+        if "target_labels" not in self.datasets:
+            return []
+        if len(samples := list(self._draw(self.datasets["target_labels"], MOST_SOURCE_IMAGES))) < 2:
+            raise UserError("--target_labels needs at least two readable images. About twenty are a good start.")
+        return samples
+
+    def _unlabelled(self, samples: Iterable[Sample]) -> list[Sample]:
+        """The student learns the labelled images by heart, so they say nothing about it. All, if none is left."""
+        keys, samples = {image_key(each.pixels) for each in self._labelled}, list(samples)
+        return [each for each in samples if not keys or image_key(each.pixels) not in keys] or samples
+
     def _draw_target(self, backbone: FoundationModel | None) -> TargetSample:
         target, images = self.datasets["target"], self.reading.images
         most = max(calibration_size(images), min(MOST_TARGET_IMAGES, images))
-        first = list(self._draw(target, most))
+        first = self._unlabelled(self._draw(target, most))
         if backbone is not None and first:
             grid = patch_grid([each.size for each in first[: calibration_size(images)]])
             most = min(most, images_that_fit(backbone, grid))
         several = target.targets()
         share = max(1, min(part_size(images), most // (2 * len(several) or 1)))
-        targets = {own.name: self._draw(own, share, len(several)) for own in several}
+        targets = {own.name: self._unlabelled(self._draw(own, share, len(several))) for own in several}
         return TargetSample.of(first, targets, images, most)
 
     def _ensemble(self, drawn: TargetSample) -> tuple[dict[str, Any], Ensemble]:
@@ -178,19 +193,44 @@ class Surveyor:
         side = max(min(image.shape[1:]) for image in pixels)
         return try_scales(lambda scale: mean(flip_consistency(detect, classes, self.mirror, scale)), side)
 
+    def _labelled_images(self, ensemble: Ensemble, backbone: FoundationModel | None) -> LabelledImages | None:
+        if not (pixels := [each.pixels for each in self._labelled]):
+            return None
+        found = replace(ensemble, labeller_knows=()).compute(pixels)
+        images = LabelledImages(len(self.source.classes), [each.objects for each in self._labelled], found)
+        if backbone is None:
+            logger.warning(
+                "Without a second opinion, the labels can't show the detector what it misses in other images."
+            )
+            return images
+        tokens = partial(self.passes.titled("Asking for a second opinion").tokens, backbone, grid=ensemble.grid)
+        return replace(images, tokens=tokens(pixels), mirrored_tokens=tokens([p.flip(2) for p in pixels] * self.mirror))
+
     def _label(
         self, ensemble: Ensemble, samples: Sequence[Sample], backbone: FoundationModel | None, source: Iterator[Sample]
-    ) -> tuple[list[Detections], Fitting | None]:
-        """With a `backbone`, add the second opinion. It learns from the other voters, and from the source's labels."""
+    ) -> tuple[np.ndarray, Fitting | None]:
+        """Gives the thresholds. With a `backbone`, adds the second opinion, which learns from all other voters."""
         pixels, passes = [sample.pixels for sample in samples], self.passes.titled("Asking for a second opinion")
-        ensemble.passes = self.passes.titled("Labelling")
+        ensemble.passes, classes = self.passes.titled("Labelling"), len(self.source.classes)
         found, fitting = ensemble.compute(pixels, [sample.objects for sample in samples]), None
+        labelled = self._labelled_images(ensemble, backbone)
         if backbone is not None:
             examples = passes.tokens(backbone, pixels, ensemble.grid), found, *source_examples(source, backbone, passes)
-            fitting = Fitting(len(self.source.classes), self.source.device, *examples, passes, self.seed)
+            fitting = Fitting(classes, self.source.device, *examples, passes, self.seed, labelled)
             ensemble.heads, found = fitting.teaching_heads, fitting.labels
-        ensemble.known = dict(zip(map(image_key, pixels), found, strict=True))
-        return found, fitting
+        ensemble.known, thresholds = (
+            dict(zip(map(image_key, pixels), found, strict=True)),
+            class_thresholds(found, classes),
+        )
+        if ensemble.is_enlarged:  # sure of its large objects, it would lose the small ones. No teacher breeds errors.
+            thresholds = thresholds.clip(max=CONFIDENT)
+        if labelled is None:
+            return thresholds, fitting
+        trust = np.ones(classes) if fitting is None else fitting.trust(ensemble.heads)
+        ensemble.trust = trust.tolist()
+        ensemble.known |= {image_key(each.pixels): each.objects for each in self._labelled}
+        merged = labelled.found if fitting is None else fitting.on_labelled(ensemble.heads)(trust)
+        return labelled.thresholds(merged, thresholds), fitting
 
     def take(self) -> Survey:
         logger.info("Looking at the target images before training.")
@@ -216,10 +256,10 @@ class Surveyor:
         if backbone is not None:
             chosen["backbone_type"] = backbone.model_type
         samples = calibration if backbone is None else drawn.samples
-        found, fitting = self._label(ensemble, samples, backbone, itertools.chain(kept, labelled))
-        thresholds = class_thresholds(found, len(self.source.classes))
-        if ensemble.is_enlarged:  # sure of its large objects, it would lose the small ones. No teacher breeds errors.
-            thresholds = thresholds.clip(max=CONFIDENT)
+        thresholds, fitting = self._label(ensemble, samples, backbone, itertools.chain(kept, labelled))
+        if self._labelled:
+            boxes = sum(len(each.objects) for each in self._labelled)
+            chosen["target_labels"] = {"images": len(self._labelled), "boxes": boxes, "has_head": fitting is not None}
         return Survey(
             chosen | {"second_opinion": outcome},
             thresholds,
@@ -227,7 +267,7 @@ class Surveyor:
             images,
             _reference(ensemble, judging_views(scales, self.mirror), drawn, fitting, self.options),
             plain,
-            any(len(sample.objects) for sample in calibration),
+            any(len(sample.objects) for sample in (*calibration, *self._labelled)),
             drawn.parts(),
             self._images(kept),
             [sample.objects for sample in kept],

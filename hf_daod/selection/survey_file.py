@@ -49,7 +49,7 @@ def save_survey(survey: Survey, path: Path) -> None:
     facts = {"chosen": survey.chosen, "thresholds": survey.thresholds.tolist(), "grid": ensemble.grid}
     facts |= {"has_external": survey.has_external, "labeller_knows": ensemble.labeller_knows}
     facts |= {"looks": ensemble.looks.centres, "parts": survey.parts}
-    facts |= {"views": list(map(astuple, ensemble.views)), "threshold": ensemble.threshold}
+    facts |= {"views": list(map(astuple, ensemble.views)), "threshold": ensemble.threshold, "trust": ensemble.trust}
     facts |= {"teacher_limit": ensemble.teacher_limit, "training_images": survey.training_images, "step": survey.step}
     with atomic(path) as draft:
         save_file(tensors, draft, {"facts": json.dumps(facts)})
@@ -87,7 +87,7 @@ def load_survey(
     source.load_state_dict(parts["statistics"], strict=False)
     known = {key: Detections.from_rows(rows.numpy()) for key, rows in parts["known"].items()}
     views, grid = [Augmentation(*view) for view in facts["views"]], tuple(facts["grid"])
-    plain = {name: facts[name] for name in ("labeller_knows", "threshold", "teacher_limit")}
+    plain = {name: facts[name] for name in ("labeller_knows", "threshold", "teacher_limit", "trust")}
     ensemble = Ensemble(source, preprocessing, views, options.second_opinion, heads, grid, known, **plain)
     ensemble.looks, ensemble.by_look = Looks(facts["looks"]), by_look
     ensemble.passes = Passes(passes.bf16)

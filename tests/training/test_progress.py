@@ -31,7 +31,7 @@ def test_a_log_hears_of_new_work_within_seconds_and_then_twice_a_minute(slow_clo
 
 def test_a_terminal_gets_bars_also_inside_another(slow_clock, monkeypatch, caplog):
     console = Console(file=io.StringIO(), force_terminal=True, width=100)
-    monkeypatch.setattr(progress, "get_console", lambda: console)
+    monkeypatch.setattr(progress, "_console", lambda: console)
     with progress.progress("adapt", 5, is_lasting=True) as show:
         show(1, "loss 1.000")
         slow_clock("Judging [cars]", 3)

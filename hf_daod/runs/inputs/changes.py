@@ -19,7 +19,7 @@ def follow_inputs(
     changed = changes(record.inputs, now)
     if not record.inputs:
         logger.info("This run has no record of its inputs' content, so it can't tell whether they have changed.")
-    replaced = bool(changed.keys() & {"model", "labeller"}) or any(
+    replaced = bool(changed.keys() & {"model", "labeller", "target_labels"}) or any(
         is_replaced(record.inputs[role], datasets[role]) for role in changed.keys() & {"source", "target"}
     )
     if replaced or (changed and record.trained_to_the_end):

@@ -22,7 +22,7 @@ def with_stand_ins(options: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str
         objects[name := next(known, _STAND_IN.format(len(objects) + 1))] = value
         return name
 
-    data = {role: as_text(options[role]) for role in ("source", "target", "val") if role in options}
+    data = {role: as_text(options[role]) for role in ("source", "target", "target_labels", "val") if role in options}
     return {**options, **data}, objects
 
 

@@ -14,7 +14,7 @@ from typing import Any
 from hf_daod.core.errors import UserError, require
 from hf_daod.core.records import Dataset
 from hf_daod.core.structures import Size
-from hf_daod.data.classes import MatchedDataset, distinct_names, mapped_names, match_classes
+from hf_daod.data.classes import MatchedDataset, distinct_names, mapped_names, match_classes, renamed
 from hf_daod.data.cleaning import describe_problem
 from hf_daod.data.external_labels import ExternallyLabelled
 from hf_daod.data.holdout import HeldOut, check_share
@@ -25,6 +25,7 @@ from hf_daod.data.joining import join
 from hf_daod.data.opening import check_images, open_dataset
 from hf_daod.data.options import DataOptions
 from hf_daod.data.splits import Purpose
+from hf_daod.data.suggested import require_corrections
 from hf_daod.evaluation.scoring import scored_labels
 from hf_daod.models.preprocessing import Preprocessing
 from hf_daod.runs.inputs.data_objects import given_as
@@ -33,10 +34,11 @@ logger = logging.getLogger(__name__)
 
 _IMAGES_FOR_USUAL_SIZE = 9
 _SHARED_IMAGES_LOGGED = 3
-ROLES = ("source", "target", "val")
+ROLES = ("source", "target", "target_labels", "val")
 REPEATABLE = ("target", "val")
 _WITHOUT_LABELS = {
     "source": "Only adapt with a --model takes a source without any.",
+    "target_labels": "Give the label file that your labelling tool exported.",
     "val": "Only --target may be a bare folder of images, or video.",
 }
 NO_OBJECTS: Mapping[str, Any] = MappingProxyType({})
@@ -48,6 +50,8 @@ class InputOptions:
     """Labelled images: a file, a folder or hf://datasets/ORG/NAME."""
     target: str | list[str] | None = None
     """Images or video of the new domain. Their labels, if any, are never used. Repeatable."""
+    target_labels: str | None = None
+    """A few labelled images of the new domain, for adapt. `hf-daod suggest` picks them."""
     val: str | list[str] | None = None
     """Labelled images to report on, never to decide on. Repeatable, as for the new domain and the old one."""
     val_share: float | None = None
@@ -60,9 +64,10 @@ class InputOptions:
     """A stronger detector that labels --target once: a folder or a Hub id. A zero-shot one is given the classes."""
     source_options: DataOptions = DataOptions()
     target_options: DataOptions = DataOptions()
+    target_labels_options: DataOptions = DataOptions()
     val_options: DataOptions = DataOptions()
     classes: list[str] | None = None
-    """Keep only these classes, with their weights. Training on --source may add some, and by default takes its own."""
+    """Keep only these classes, with their weights. Labelled training images may add some, and by default do."""
     class_map: dict[str, str | None] = field(default_factory=dict)
     """Renames, merges or drops (null) the data's classes."""
     score_classes: list[str] | None = None
@@ -110,6 +115,8 @@ def _open(inputs: InputOptions, role: str, location: str, objects: Mapping[str, 
         elif role != "target" and not dataset.classes:
             raise UserError(f"{location} has no labels. {_WITHOUT_LABELS[role]}")
         check_images(dataset)
+        if role == "target_labels":
+            require_corrections(dataset)
     except UserError as error:
         # Readers name their options as the commands with one dataset have them.
         flags = "|".join(option.name for option in fields(DataOptions))
@@ -120,7 +127,7 @@ def _open(inputs: InputOptions, role: str, location: str, objects: Mapping[str, 
 
 
 def open_data(inputs: InputOptions, objects: Mapping[str, Any] = NO_OBJECTS) -> dict[str, Dataset]:
-    """By flag: "source", "target" and "val", where given, and any "val 2" and so on. The target has no labels.
+    """By flag: each of `ROLES`, where given, and any "val 2" and so on. The target has no labels.
 
     `objects` has the `datasets` objects that locations stand for.
     """
@@ -130,7 +137,7 @@ def open_data(inputs: InputOptions, objects: Mapping[str, Any] = NO_OBJECTS) -> 
         held_out = HeldOut(pool, inputs.val_share, inputs.val_seed)
         logger.info("val: %d of those images are held out.", held_out.dataset.size)
         parts["val"] = [held_out.dataset]
-        for role in ("source", "target"):
+        for role in ("source", "target", "target_labels"):
             parts[role] = [
                 held_out.removed_from(part) if location == inputs.val or shared_images(pool, part) else part
                 for location, part in zip(inputs.locations(role), parts[role], strict=True)
@@ -161,16 +168,28 @@ def source_classes(inputs: InputOptions, source: Dataset) -> tuple[str, ...]:
     return classes
 
 
+def taught_classes(inputs: InputOptions, datasets: Mapping[str, Dataset]) -> tuple[str, ...]:
+    """Those that --target_labels has objects of."""
+    if (labelled := datasets.get("target_labels")) is None:
+        return ()
+    shown = {label for record in labelled if record.annotations for label in record.annotations.labels.tolist()}
+    names = renamed(labelled.classes, inputs.class_map)
+    if not (taught := distinct_names(name for label, name in enumerate(names) if name and label in shown)):
+        raise UserError(f"--target_labels {labelled.name} has no object. Draw the boxes, or leave the flag out.")
+    return taught
+
+
 def leaked_images(datasets: Mapping[str, Dataset]) -> dict[str, list[str]]:
-    """Tell and give, for each --val, the names of its images that --source has too."""
+    """Tell and give the names of each --val's images that --source has too, and of all that --target_labels has."""
     leaked = defaultdict[str, list[str]](list)
-    for role in (role for role in datasets if role.startswith("val") and "source" in datasets):
-        if names := [name for name, _ in shared_images(datasets[role], datasets["source"])]:
-            told = describe_problem(
-                f"Images of --{role} that --source has too", len(names), names[:_SHARED_IMAGES_LOGGED]
-            )
+    for role, taught in itertools.product(datasets, ("source", "target_labels")):
+        if not role.startswith("val") or taught not in datasets:
+            continue
+        if names := [name for name, _ in shared_images(datasets[role], datasets[taught])]:
+            problem = f"Images of --{role} that --{taught} has too"
+            told = describe_problem(problem, len(names), names[:_SHARED_IMAGES_LOGGED])
             logger.warning("%s. The run learns from their labels, so its scores will be too high.", told)
-            leaked[role] = names
+            leaked[role if taught == "source" else taught] += names
     return leaked
 
 

@@ -40,23 +40,31 @@ class DetectorOptions:
             raise UserError("--backbone and --detector describe a new detector. Leave them out, or leave out --model.")
 
 
-def _narrowed(detector: Detector, wanted: Sequence[str]) -> tuple[str, ...]:
-    """In the model's own spelling."""
-    own = {class_key(name): name for name in detector.classes}
+def _narrowed(detector: Detector, wanted: Sequence[str], taught: Sequence[str]) -> tuple[str, ...]:
+    """In the model's own spelling. Without any `wanted`, all of its own and those `taught`."""
+    known = set(map(class_key, detector.classes))
+    classes = (*detector.classes, *(name for name in taught if class_key(name) not in known))
+    if not wanted:
+        return classes
+    own = {class_key(name): name for name in classes}
     require(len(set(map(class_key, wanted))) == len(wanted), "classes", "without repeats")
     for name in wanted:
         if class_key(name) not in own:
             near = [own[key] for key in difflib.get_close_matches(class_key(name), own)]
-            known = ", ".join(near) or textwrap.shorten(", ".join(own.values()), 1000)
+            names = ", ".join(near) or textwrap.shorten(", ".join(own.values()), 1000)
             raise UserError(
-                f"--classes has {name}, which the model lacks. Its {'nearest' if near else 'own'} classes: {known}. "
-                "New classes need labelled images, and source_only."
+                f"--classes has {name}, which the model lacks. Its {'nearest' if near else 'own'} classes: {names}. "
+                "New classes need labelled images: adapt --target_labels, or source_only."
             )
     return tuple(own[class_key(name)] for name in wanted)
 
 
 def first_detector(
-    options: DetectorOptions, classes: Sequence[str], seed: int, may_add_classes: bool = True
+    options: DetectorOptions,
+    classes: Sequence[str],
+    seed: int,
+    may_add_classes: bool = True,
+    taught: Sequence[str] = (),
 ) -> tuple[Detector, Preprocessing]:
     """Without `classes`, a given model keeps its own."""
     torch.manual_seed(seed)
@@ -65,7 +73,7 @@ def first_detector(
         preprocessing = Preprocessing()
     else:
         detector, preprocessing = load_detector(options.model)
-    classes = tuple(classes) if may_add_classes else _narrowed(detector, classes)
+    classes = tuple(classes) if may_add_classes else _narrowed(detector, classes, taught)
     if classes and classes != detector.classes:
         rows = {class_key(name): row for row, name in enumerate(detector.classes)}
         old_rows = [rows.get(class_key(name)) for name in classes]

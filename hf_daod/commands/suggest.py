@@ -1,0 +1,97 @@
+"""`hf-daod suggest`."""
+
+import logging
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Literal
+
+from hf_daod.commands.flags import PathOrObject, call_with_flags, data_options
+from hf_daod.core.errors import UserError, require
+from hf_daod.core.progress import tracked
+from hf_daod.data.opening import check_images, open_dataset, path_of
+from hf_daod.inference.folder import ANNOTATIONS, check_output, replacing
+
+logger = logging.getLogger(__name__)
+
+_MOST_SUGGESTIONS, _CANDIDATES_FOR_EACH, _LEAST_CANDIDATES, _MOST_LABELLED = 1000, 10, 500, 5000
+_STREAMED_FOR_EACH = 10  # images of a stream that are read for each candidate, since it may be sorted
+
+
+def suggest(
+    model: PathOrObject,
+    data: PathOrObject,
+    output: str | os.PathLike,
+    count: int = 20,
+    labelled: PathOrObject | None = None,
+    classes: list[str] | None = None,
+    seed: int = 0,
+    attention: Literal["auto", "numba", "triton", "hub", "torch"] = "auto",
+    device: str = "auto",
+    **options: Any,
+) -> Path:
+    """Pick the images or frames that are most worth labelling, and copy them with the detector's boxes.
+
+    Gives the output folder.
+
+    Args:
+        model: A model folder, a run's output folder or a Hub id. In Python also a Predictor, or a transformers
+            detector or pipeline.
+        data: The target's images or video, as for --target.
+        output: The folder for images/, annotations.json and extras/.
+        count: How many to pick.
+        labelled: Images that you have labelled already. Others are picked, and unlike them.
+        classes: What a zero-shot detector should find. Of another detector's classes, only these are kept.
+        seed: Decides which images are looked at, and how they are grouped.
+        attention: The attention backend.
+        device: Such as cpu, cuda or cuda:1. By default a GPU if there is one, and on a Mac the CPU.
+    """
+    require(0 < count <= _MOST_SUGGESTIONS, "count", f"from 1 to {_MOST_SUGGESTIONS}")
+    require(0 <= seed < 2**32, "seed", "0 or more, and below 2 ** 32")
+    reading, folder = data_options(options), Path(output).expanduser()
+    dataset = open_dataset(data, reading, labels=False)
+    done = None if labelled is None else open_dataset(labelled, labels=False)
+
+    # torch takes seconds to import, and the help or a mistake above doesn't need it.
+    from hf_daod.inference.loaded_predictor import Predictor
+    from hf_daod.inference.objects import confident, of_labels
+    from hf_daod.inference.predictor import readable_results
+    from hf_daod.inference.suggestion_files import EXTRAS, IMAGES, write_suggestions
+    from hf_daod.pseudo_labels.labelling import Reading
+    from hf_daod.selection.sampling import draw_records
+    from hf_daod.selection.worth_labelling import Candidate, most_worth_labelling
+
+    names = [IMAGES, ANNOTATIONS, EXTRAS]
+    check_output(folder, names, list(filter(None, [path_of(data), reading.images, labelled and path_of(labelled)])))
+    check_images(dataset)
+    predictor = Predictor(model, classes=classes, attention=attention, device=device)
+
+    def look_at(images: Any, most: int) -> tuple[list[Any], list[Candidate]]:
+        records = draw_records(images, most, Reading(seed, most * _STREAMED_FOR_EACH))
+        results, candidates = [], []
+        for result in tracked(readable_results(predictor.results, records), f"Looking at {images.name}", len(records)):
+            results.append(result)
+            own = replace(result, detections=of_labels(result.detections, predictor.labels))
+            candidates.append(Candidate.of(own, predictor.threshold))
+        return results, candidates
+
+    results, candidates = look_at(dataset, max(_LEAST_CANDIDATES, _CANDIDATES_FOR_EACH * count))
+    others = [] if done is None else look_at(done, _MOST_LABELLED)[1]
+    if not (places := most_worth_labelling(candidates, others, count, seed) if candidates else []):
+        raise UserError(f"{dataset.name} has no readable image that differs from those labelled. Give more images.")
+    if len(places) < count:
+        logger.warning("Only %d images differ enough from each other and from those labelled.", len(places))
+    chosen = [results[place] for place in places]
+    found = [
+        (each.record, confident(each, predictor.classes, predictor.threshold, predictor.labels)) for each in chosen
+    ]
+    with replacing(folder, names) as drafts:
+        write_suggestions(found, drafts, predictor.classes, predictor.labels)
+    return folder
+
+
+def main(argv: Sequence[str]) -> None:
+    folder, _ = call_with_flags(suggest, argv)
+    print(f"Suggestions: {folder}")
+    print("Their boxes are model-labelled. Correct them, and give the result to hf-daod adapt as --target_labels.")

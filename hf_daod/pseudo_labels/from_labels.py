@@ -1,0 +1,47 @@
+"""What a few labelled target images decide: how far to trust the detector, and the thresholds. Boxes are relative."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from torch import Tensor
+
+from hf_daod.core.records import Detections
+from hf_daod.evaluation.scoring import ClassMatches, matches_by_class, weighted_ap50
+from hf_daod.pseudo_labels.constants import BOXES_TO_SET_A_THRESHOLD, TRUST_GAIN, TRUSTS
+from hf_daod.pseudo_labels.thresholds import as_truth
+
+_THRESHOLDS = np.arange(0.05, 0.8, 0.025)
+_SMOOTHING = np.array([1, 2, 3, 2, 1]) / 9  # over neighbouring thresholds, since F1 on a few boxes is ragged
+
+
+@dataclass(frozen=True)
+class LabelledImages:
+    classes: int
+    truths: Sequence[Detections]
+    found: Sequence[Detections]  # by the detector
+    tokens: Sequence[Tensor] = ()
+    mirrored_tokens: Sequence[Tensor] = ()  # empty where a mirror changes classes
+
+    def _matches(self, found: Sequence[Detections]) -> dict[int, ClassMatches]:
+        return matches_by_class([as_truth(own, np.zeros(self.classes)) for own in self.truths], found)
+
+    def trust(self, merged: Callable[[np.ndarray], Sequence[Detections]]) -> np.ndarray:
+        """(classes,): the factor on the detector's vote under which `merged` scores best. Near ties stay at 1."""
+        trust, best, weights = np.ones(self.classes), np.full(self.classes, -np.inf), np.ones(len(self.truths))
+        for factor in TRUSTS:
+            for label, matches in self._matches(merged(np.full(self.classes, factor))).items():
+                value = weighted_ap50(matches, weights) * (1 + TRUST_GAIN * (factor == 1))
+                if value > best[label]:
+                    trust[label], best[label] = factor, value
+        return trust
+
+    def thresholds(self, found: Sequence[Detections], otherwise: np.ndarray) -> np.ndarray:
+        """(classes,): those of the best F1, for the classes that have enough objects here."""
+        thresholds = otherwise.copy()
+        for label, matches in self._matches(found).items():
+            passing, objects = matches.scores > _THRESHOLDS[:, None], len(matches.object_images)
+            f1 = 2 * (passing & matches.hits).sum(1) / (passing.sum(1) + objects)
+            if objects >= BOXES_TO_SET_A_THRESHOLD and f1.any():
+                thresholds[label] = _THRESHOLDS[np.convolve(f1, _SMOOTHING, "same").argmax()]
+        return thresholds
