@@ -6,6 +6,7 @@ alone, so neither a stop nor the number of processes changes it. Only the main p
 
 import json
 import sqlite3
+from collections import ChainMap
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
@@ -32,8 +33,9 @@ class Job(Generic[T]):
     title: str  # for the user
     batch_size: int = 8  # at most a minute's work on a CPU
 
-    def on(self, items: Mapping[str, T]) -> dict[str, bytes]:
-        return dict(zip(items, self.work(list(items.values())), strict=True)) if items else {}
+    def on(self, items: Mapping[int, tuple[str, T]]) -> dict[int, bytes]:
+        """By place."""
+        return dict(zip(items, self.work([item for _, item in items.values()]), strict=True)) if items else {}
 
 
 @dataclass(frozen=True)
@@ -75,10 +77,13 @@ class SharedWork:
                 f"{self.path} is damaged, or no file of a run's ({error}). If it is one, delete it: it is made again."
             ) from error
 
-    def _read(self, job: str, keys: Sequence[str]) -> dict[str, bytes]:
+    def _read(self, job: str, keys: Sequence[str]) -> dict[int, bytes]:
+        """By their places among the keys."""
         with self._transaction() as database:
             query = "SELECT value FROM results WHERE job = ? AND key = ?"
-            return {key: value for key in keys for (value,) in database.execute(query, (job, _stored(key)))}
+            return {
+                at: value for at, key in enumerate(keys) for (value,) in database.execute(query, (job, _stored(key)))
+            }
 
     def _page(self, job: str, after: bytes) -> list[tuple[bytes, bytes]]:
         with self._transaction() as database:
@@ -96,18 +101,19 @@ class SharedWork:
         size, rank, done = job.batch_size, distributed.rank(), 0
         with progress(job.title, total) as show:
             for turn in batched(items, size * distributed.world_size()):
-                found = distributed.on_main(partial(self._read, job.name, [key for key, _ in turn]))
-                if any(key not in found for key, _ in turn):
-                    own = {key: item for key, item in turn[rank * size : (rank + 1) * size] if key not in found}
-                    shares = distributed.on_each(partial(job.on, own))
-                    new = {key: value for share in reversed(shares) for key, value in share.items()}
-                    distributed.on_main(partial(self.write, job.name, new))
+                # Results travel by their places, since keys from computed values may differ between processes.
+                keys = [key for key, _ in turn]
+                found = distributed.on_main(partial(self._read, job.name, keys))
+                if len(found) < len(turn):
+                    own = {at: turn[at] for at in range(len(turn))[rank * size : (rank + 1) * size] if at not in found}
+                    new = dict(ChainMap(*distributed.on_each(partial(job.on, own))))
+                    distributed.on_main(partial(self.write, job.name, {keys[at]: value for at, value in new.items()}))
                     found |= new
                 if is_orphaned():
                     stop_now()
                 if (done := done + len(turn)) != total:
                     show(done)
-                yield from (found[key] for key, _ in turn)
+                yield from (found[at] for at in range(len(turn)))
 
     def once(self, name: str, work: Callable[[], bytes]) -> bytes:
         (result,) = self.results(Job(name, lambda _: [work()], name), [(ONLY, None)], 1)

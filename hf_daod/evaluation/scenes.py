@@ -1,6 +1,7 @@
 """Which images are frames of one video, by their names and their looks. Such frames are no independent evidence."""
 
 import re
+from collections import Counter
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -30,7 +31,8 @@ def _edges(record: Record) -> np.ndarray:
 
 def _videos(names: Sequence[str]) -> list[str]:
     sequences = [_LAST_NUMBER.sub("#", name) for name in names]
-    others = sequences if len(set(sequences)) >= _LEAST_SEQUENCES else map(str, range(len(names)))
+    series = sum(length > 1 for length in Counter(sequences).values())
+    others = sequences if series >= _LEAST_SEQUENCES else map(str, range(len(names)))
     marked = (_VIDEO.match(name) for name in names)
     return [(match[1] or match[2]) if match else other for match, other in zip(marked, others, strict=True)]
 

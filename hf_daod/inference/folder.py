@@ -12,7 +12,6 @@ from hf_daod.core.files import atomic
 from hf_daod.core.ownership import Ledger, place_around
 
 DETECTIONS, ANNOTATIONS, PICTURES = "detections.json", "annotations.json", "pictures"
-_LEDGER = ".hf-daod-predict"
 
 
 def _fingerprint(path: Path) -> str:
@@ -24,15 +23,16 @@ def _fingerprint(path: Path) -> str:
     return digest.hexdigest()
 
 
-def _ledger(folder: Path) -> Ledger:
-    return Ledger(folder / _LEDGER, _fingerprint)
+def _ledger(folder: Path, names: Sequence[str]) -> Ledger:
+    """Each command has its own."""
+    return Ledger(folder / f".hf-daod-{'predict' if DETECTIONS in names else 'suggest'}", _fingerprint)
 
 
 def _require_replaceable(folder: Path, names: Sequence[str]) -> None:
     for path in (folder / name for name in names):
-        if _ledger(folder).is_users(path):
+        if _ledger(folder, names).is_users(path):
             raise UserError(
-                f"{path} exists, and hf-daod didn't write it, or it was changed since. "
+                f"{path} exists, and this command didn't write it, or it was changed since. "
                 "Move it away, or choose another --output."
             )
 
@@ -59,6 +59,6 @@ def replacing(folder: Path, names: Sequence[str]) -> Iterator[dict[str, Path]]:
         drafts = {name: stack.enter_context(atomic(folder / name)) for name in names}
         yield drafts
         _require_replaceable(folder, names)  # again, since hours may have passed
-        if PICTURES not in names and (folder / PICTURES).exists() and _ledger(folder).is_ours(folder / PICTURES):
+        if PICTURES not in names and (folder / PICTURES).exists() and _ledger(folder, names).is_ours(folder / PICTURES):
             shutil.rmtree(folder / PICTURES)  # they show the earlier detections
-        _ledger(folder).enter(drafts.values())
+        _ledger(folder, names).enter(drafts.values())

@@ -29,9 +29,10 @@ def image_key(pixels: Tensor) -> str:
 
 
 def weights_key(model: nn.Module) -> str:
-    """From the sums of the weights' bits, which no order of adding can change."""
-    weights = (t for t in model.state_dict().values() if t.dtype == torch.float32)
-    return xxhash.xxh3_64_hexdigest(torch.stack([t.view(torch.int32).sum() for t in weights]).cpu().numpy().data)
+    """From the sums of each row's bits, which no order of adding can change."""
+    weights = (t.view(torch.int32) for t in model.state_dict().values() if t.dtype == torch.float32)
+    sums = [t.sum(tuple(range(1, t.dim()))) if t.dim() > 1 else t.long().flatten() for t in weights]
+    return xxhash.xxh3_64_hexdigest(torch.cat(sums).cpu().numpy().data)
 
 
 def _as_bytes(tensors: Tensors) -> bytes:
@@ -92,5 +93,7 @@ class Passes:
         items = [(image_key(image), image) for image in pixels]
         return [
             each["tokens"]
-            for each in self.tensors(f"tokens at {grid} by {weights_key(backbone.model)}", work, items, 8)
+            for each in self.tensors(
+                f"tokens at {grid} and {backbone.layers} by {weights_key(backbone.model)}", work, items, 8
+            )
         ]

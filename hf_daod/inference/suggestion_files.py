@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
-from PIL import ExifTags, Image
+from PIL import Image
 
 from hf_daod.core.drawing import draw, grid
 from hf_daod.core.records import Record
@@ -28,9 +28,9 @@ def _copy(record: Record, folder: Path, stem: str) -> Path:
     """A file that every tool shows as we see it is copied as it is. Anything else becomes a PNG of what we see."""
     if isinstance(record.image, Path):
         with Image.open(record.image) as image:
-            is_plain = image.mode in ("RGB", "L") and image.getexif().get(ExifTags.Base.Orientation, 1) == 1
+            is_plain = image.mode in ("RGB", "L")
             suffix = _PLAIN_FORMATS.get(image.format or "")
-            if is_plain and suffix and image.convert("RGB").tobytes() == decode(record).tobytes():
+            if is_plain and suffix and image.convert("RGB").tobytes() == decode(record).tobytes():  # so it is upright
                 return Path(shutil.copyfile(record.image, folder / f"{stem}{suffix}"))
     decode(record).save(path := folder / f"{stem}.png")
     return path

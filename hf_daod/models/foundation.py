@@ -32,8 +32,8 @@ class FoundationModel:
             has_patches = isinstance(getattr(config, "patch_size", None), int) and hasattr(config, "hidden_size")
             if not has_patches or hasattr(config, "depths"):
                 raise ValueError(f"it is a {config.model_type} model")
-            self._layers = [max(1, round(depth * config.num_hidden_layers)) for depth in depths]
-            config.num_hidden_layers = max(self._layers)
+            self.layers = [max(1, round(depth * config.num_hidden_layers)) for depth in depths]
+            config.num_hidden_layers = max(self.layers)
             with quiet_transformers():  # it would list the weights of those layers
                 model = AutoModel.from_pretrained(path, config=config, dtype=torch.float32)
             processor = ImageProcessingMixin.get_image_processor_dict(path)[0]
@@ -61,5 +61,5 @@ class FoundationModel:
         image = F.interpolate(pixels[None].to(self._mean) / 255, size, mode="bicubic", antialias=True)
         output = self.model((image - self._mean) / self._deviation, output_hidden_states=True, **self._options)
         # The patches follow the class token and any registers.
-        patches = torch.cat([output.hidden_states[layer][:, -grid[0] * grid[1] :] for layer in self._layers])
+        patches = torch.cat([output.hidden_states[layer][:, -grid[0] * grid[1] :] for layer in self.layers])
         return F.layer_norm(patches.float(), (self.width,)).unflatten(1, grid).half().cpu()

@@ -1,30 +1,36 @@
 """What a few labelled target images decide: how far to trust the detector, and the thresholds. Boxes are relative."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from torch import Tensor
 
-from hf_daod.core.records import Detections
+from hf_daod.core.records import Annotations, Detections, Record
+from hf_daod.data.images.decoding import image_size
 from hf_daod.evaluation.scoring import ClassMatches, matches_by_class, weighted_ap50
 from hf_daod.pseudo_labels.constants import BOXES_TO_SET_A_THRESHOLD, TRUST_GAIN, TRUSTS
-from hf_daod.pseudo_labels.thresholds import as_truth
 
 _THRESHOLDS = np.arange(0.05, 0.8, 0.025)
 _SMOOTHING = np.array([1, 2, 3, 2, 1]) / 9  # over neighbouring thresholds, since F1 on a few boxes is ragged
 
 
+def relative_truth(record: Record) -> Annotations:
+    assert record.annotations is not None
+    return replace(record.annotations, boxes=record.annotations.boxes / (image_size(record) * 2))
+
+
 @dataclass(frozen=True)
 class LabelledImages:
     classes: int
-    truths: Sequence[Detections]
+    truths: Sequence[Detections]  # to learn
     found: Sequence[Detections]  # by the detector
+    annotations: Sequence[Annotations]  # to score against, with the regions that are ignored
     tokens: Sequence[Tensor] = ()
     mirrored_tokens: Sequence[Tensor] = ()  # empty where a mirror changes classes
 
     def _matches(self, found: Sequence[Detections]) -> dict[int, ClassMatches]:
-        return matches_by_class([as_truth(own, np.zeros(self.classes)) for own in self.truths], found)
+        return matches_by_class(self.annotations, found)
 
     def trust(self, merged: Callable[[np.ndarray], Sequence[Detections]]) -> np.ndarray:
         """(classes,): the factor on the detector's vote under which `merged` scores best. Near ties stay at 1."""

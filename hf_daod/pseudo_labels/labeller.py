@@ -101,4 +101,5 @@ class LabelledTarget(MappedDataset):
 def labeller_inputs(record: Mapping[str, Any]) -> dict[str, Any]:
     """What a labeller's boxes depend on, of a run's record."""
     inputs = {role: own["parts"] for role, own in record["inputs"].items() if role in ("target", "labeller")}
-    return {"inputs": inputs, "classes": record["classes"], "class_map": record["requested"]["class_map"]}
+    flags = {name: record["requested"].get(name) for name in ("labeller", "target", "target_options", "class_map")}
+    return {"inputs": inputs, "classes": record["classes"], **flags}

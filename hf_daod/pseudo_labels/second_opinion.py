@@ -7,6 +7,7 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from statistics import mean
 from typing import Any
 
@@ -15,7 +16,9 @@ import torch
 import xxhash
 from torch import Tensor
 
+from hf_daod import distributed
 from hf_daod.batches.views import Sample
+from hf_daod.core.files import file_digest
 from hf_daod.core.records import Detections
 from hf_daod.core.structures import Size
 from hf_daod.inference.passes import Passes, Tensors
@@ -41,11 +44,15 @@ def backbone_if_available(location: str, device: torch.device) -> tuple[Foundati
     """And what the summary says of it."""
     if location == NO_SECOND_OPINION:
         return None, NO_SECOND_OPINION
+    backbone, reason = None, ""
     try:
-        return load_backbone(location, device), "used"
+        backbone = load_backbone(location, device)
     except Unavailable as error:
-        logger.warning("Going on without a second opinion, so the run may gain less. %s", error)
+        reason = str(error)
+    if reason := max(distributed.gather(reason)):  # all processes must take the same survey
+        logger.warning("Going on without a second opinion, so the run may gain less. %s", reason)
         return None, "unavailable"
+    return backbone, "used"
 
 
 def patch_grid(sizes: Sequence[Size]) -> Size:
@@ -127,8 +134,9 @@ class Fitting:
         return head.fit(tokens, labels, thresholds, self.passes.bf16).state_dict()
 
     def _fit(self, *heads: _Examples) -> list[TokenHead]:
+        # Runs that share their passes may have been tuned otherwise.
         weights = self.passes.tensors(
-            f"head for {self.classes} classes",
+            f"head for {self.classes} classes, by {file_digest(Path(constants.__file__))}",
             self._weights,
             [(f"{each.key}, seed {self.seed}", each) for each in heads],
         )

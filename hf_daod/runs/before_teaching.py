@@ -61,18 +61,21 @@ class BeforeTeaching:
             record.inputs["target"].parts if "target" in record.inputs else None,
         )
 
-    def _needs_new_survey(self) -> bool:
+    def _needs_new_survey(self, done: int) -> bool:
         """Every later sitting reads the same file, until a trial run is made much longer."""
         remove_drafts(self.folder.stages)  # the file is seldom written, so no later write would clear them
         if not (path := self.folder.survey(self.stage)).exists():
             return True
-        return calibration_size(self._reading.images) >= 2 * calibration_size(read_facts(path)["training_images"])
+        facts = read_facts(path)
+        if not done and facts["chosen"].get("second_opinion") == "unavailable":  # the user may have mended that
+            return True
+        return calibration_size(self._reading.images) >= 2 * calibration_size(facts["training_images"])
 
     def _survey(self, options: SurveyOptions, done: int) -> Survey:
         path, recipe, record = self.folder.survey(self.stage), self.recipe, self.record
         kept = self.folder.passes(self.stage) if recipe.passes is None else Path(recipe.passes).expanduser()
         passes = Passes(self.bf16, SharedWork(kept))
-        if distributed.on_main(self._needs_new_survey):
+        if distributed.on_main(partial(self._needs_new_survey, done)):
             given = options, self.source(), self.preprocessing, self.datasets, self._reading, recipe.seed, record.mirror
             survey = Surveyor(*given, self.method.keeps_source, passes).take()
             distributed.on_main(lambda: save_survey(replace(survey, step=done * path.exists()), path))

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from hf_daod.batches.views import Sample
 from hf_daod.core.errors import UserError, require
-from hf_daod.core.records import CONFIDENT, Dataset, Detections
+from hf_daod.core.records import CONFIDENT, Dataset, Detections, Record
 from hf_daod.inference.passes import Passes, image_key
 from hf_daod.inference.tta import Augmentation
 from hf_daod.models.detector import Detector
@@ -21,9 +21,9 @@ from hf_daod.models.foundation import FoundationModel
 from hf_daod.models.preprocessing import Preprocessing
 from hf_daod.pseudo_labels.constants import MOST_SOURCE_IMAGES, MOST_TARGET_IMAGES
 from hf_daod.pseudo_labels.ensemble import Ensemble
-from hf_daod.pseudo_labels.from_labels import LabelledImages
+from hf_daod.pseudo_labels.from_labels import LabelledImages, relative_truth
 from hf_daod.pseudo_labels.labeller import LabelledTarget
-from hf_daod.pseudo_labels.labelling import Reading
+from hf_daod.pseudo_labels.labelling import Reading, plain_sample
 from hf_daod.pseudo_labels.second_opinion import (
     NO_SECOND_OPINION,
     Fitting,
@@ -148,23 +148,28 @@ class Surveyor:
         return CalibrationSet([sample.pixels for sample in samples], self.preprocessing, self.passes.titled(title))
 
     @cached_property
-    def _labelled(self) -> list[Sample]:
+    def _labelled_records(self) -> list[tuple[Record, Sample]]:
         """Of the target's labelled images."""
         if "target_labels" not in self.datasets:
             return []
-        if len(samples := list(self._draw(self.datasets["target_labels"], MOST_SOURCE_IMAGES))) < 2:
+        records = draw_records(self.datasets["target_labels"], MOST_SOURCE_IMAGES, self.reading)
+        if len(pairs := [(own, sample) for own in records if (sample := plain_sample(self.preprocessing, own))]) < 2:
             raise UserError("--target_labels needs at least two readable images. About twenty are a good start.")
-        return samples
+        return pairs
+
+    @property
+    def _labelled(self) -> list[Sample]:
+        return [sample for _, sample in self._labelled_records]
 
     def _unlabelled(self, samples: Iterable[Sample]) -> list[Sample]:
-        """The student learns the labelled images by heart, so they say nothing about it. All, if none is left."""
-        keys, samples = {image_key(each.pixels) for each in self._labelled}, list(samples)
-        return [each for each in samples if not keys or image_key(each.pixels) not in keys] or samples
+        """The student learns the labelled images by heart, so they say nothing about it."""
+        keys = {image_key(each.pixels) for each in self._labelled}
+        return [each for each in samples if not keys or image_key(each.pixels) not in keys]
 
     def _draw_target(self, backbone: FoundationModel | None) -> TargetSample:
         target, images = self.datasets["target"], self.reading.images
         most = max(calibration_size(images), min(MOST_TARGET_IMAGES, images))
-        first = self._unlabelled(self._draw(target, most))
+        first = self._unlabelled(self._draw(target, most)) or self._labelled[:most]
         if backbone is not None and first:
             grid = patch_grid([each.size for each in first[: calibration_size(images)]])
             most = min(most, images_that_fit(backbone, grid))
@@ -196,8 +201,8 @@ class Surveyor:
     def _labelled_images(self, ensemble: Ensemble, backbone: FoundationModel | None) -> LabelledImages | None:
         if not (pixels := [each.pixels for each in self._labelled]):
             return None
-        found = replace(ensemble, labeller_knows=()).compute(pixels)
-        images = LabelledImages(len(self.source.classes), [each.objects for each in self._labelled], found)
+        found, truths = ensemble.compute(pixels), [relative_truth(record) for record, _ in self._labelled_records]
+        images = LabelledImages(len(self.source.classes), [each.objects for each in self._labelled], found, truths)
         if backbone is None:
             logger.warning(
                 "Without a second opinion, the labels can't show the detector what it misses in other images."

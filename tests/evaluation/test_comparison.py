@@ -59,7 +59,7 @@ def noise(seed):
 @pytest.mark.parametrize(
     ("names", "scenes"),
     [
-        (["0001.jpg", "0002.jpg", "IMG_1.jpg", "IMG_2.jpg"], 4),
+        (["0001.jpg", "0002.jpg", "IMG_1.jpg", "IMG_2.jpg", "cat.jpg", "dog.jpg", "hen.jpg"], 7),
         (["a/frame_001.png", "a/frame_002.png", "b/frame_001.png", "cat.png"], 3),
         (["gate_mp4-12_jpg.rf.a1.jpg", "gate_mp4-40_jpg.rf.b2.jpg", "yard.mp4#t=1.000", "yard.mp4#t=2.000"], 2),
         ([f"seq{video}/img1/{frame:06}.jpg" for video in range(5) for frame in range(3)], 5),

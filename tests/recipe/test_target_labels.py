@@ -11,6 +11,7 @@ from hf_daod.inference.tta import merge
 from hf_daod.pseudo_labels import constants
 from hf_daod.pseudo_labels.from_labels import LabelledImages
 from hf_daod.pseudo_labels.second_opinion import Fitting
+from hf_daod.pseudo_labels.thresholds import as_truth
 from hf_daod.pseudo_labels.token_head import TokenHead
 from tests.runs import adapt, write_backbone
 from tests.training.results import steps
@@ -28,7 +29,7 @@ def test_labels_weigh_the_detector_and_set_the_threshold_by_class():
     right = Detections.from_rows([(0, 0, 0.2, 0.2, 0, 0.9), (0.5, 0.5, 0.7, 0.7, 1, 0.3)])
     detector = Detections.from_rows([(0, 0, 0.2, 0.2, 0, 0.3), (0.8, 0.8, 1, 1, 1, 0.95)])
     head = Detections.from_rows([(0.3, 0.3, 0.5, 0.5, 0, 0.6), (0.5, 0.5, 0.7, 0.7, 1, 0.6)])
-    images = LabelledImages(3, [right] * 12, [detector] * 12)
+    images = LabelledImages(3, [right] * 12, [detector] * 12, [as_truth(right, np.zeros(3))] * 12)
 
     def merged(trust):
         return [merge([detector, head], np.stack([trust, np.ones(3)]))] * 12

@@ -15,6 +15,7 @@ import hf_daod
 from hf_daod.core.records import Detections
 from hf_daod.data.classes import match_classes
 from hf_daod.data.opening import open_dataset
+from hf_daod.inference.passes import weights_key
 from hf_daod.models.preprocessing import Preprocessing, size_rule
 from hf_daod.models.storage import save_model
 from hf_daod.pseudo_labels.labelling import Reading
@@ -195,3 +196,10 @@ def test_runs_that_share_their_passes_repeat_none(data, tmp_path, monkeypatch):
     monkeypatch.setattr(Job, "on", lambda job, items: jobs.append(job.title) or on(job, items))
     adapt("adapt", tmp_path / "second", schedule={"rate_factor": 1}, **options)
     assert set(jobs) == {"Judging", "Labelling the rest of the target"}
+
+
+def test_a_saved_pass_is_not_taken_for_the_same_classes_in_another_order():
+    detector = reference.detector()
+    before = weights_key(detector)
+    detector.replace_classes(detector.classes[::-1], [2, 1, 0])
+    assert weights_key(detector) != before == weights_key(reference.detector())

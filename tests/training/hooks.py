@@ -111,7 +111,7 @@ def watch_passes(notes, stop=None):
         results = on(job, items)
         if stop and distributed.is_main() and [kind, counts[kind]] == stop[:2]:
             os.kill(os.getpid(), stop[2])
-        for key in items:
+        for key, _ in items.values():
             _note(notes, [job.name, key])
         return results
 

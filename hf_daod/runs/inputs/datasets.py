@@ -84,6 +84,8 @@ class InputOptions:
                 object.__setattr__(self, role, given[0])
         if self.labeller is not None and self.pseudo_labels is not None:
             raise UserError("Give --labeller or --pseudo_labels, not both.")
+        if self.labeller is not None and self.target_labels is not None:
+            raise UserError("Give --labeller or --target_labels, not both. `suggest` can take the labeller as --model.")
         check_share(self.val_share)
         require(self.val_share is None or not isinstance(self.val, list), "val_share", "given with only one --val")
         if self.val_share is not None and self.val is None:
