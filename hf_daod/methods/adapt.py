@@ -79,8 +79,9 @@ class AdaptRecipe(Recipe):
 
     # Labels that are mostly not its own let the student learn at twice the usual rate, and five times in the backbone.
     # DETR's usual rate is so low that its backbone, where a new domain differs most, would then hardly move.
+    # At 4e-5 it gained more in infrared, but learnt the errors on rare classes too.
     schedule: AdaptSchedule = AdaptSchedule(rate_factor=2)
-    optimizer: OptimizerConfig = OptimizerConfig(slow_factor=0.25, least_slow_rate=4e-5)
+    optimizer: OptimizerConfig = OptimizerConfig(slow_factor=0.25, least_slow_rate=2.5e-5)
     teacher: TeacherConfig = TEACHER
     source_loss: bool = True
     """Keep the source domain: train on --source too, and check the export there. With false, it may be lost."""

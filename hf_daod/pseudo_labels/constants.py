@@ -13,7 +13,9 @@ HEAD_WIDTH, HEAD_DROPOUT, HEAD_STEPS, HEAD_BATCH, HEAD_RATE, HEAD_WEIGHT_DECAY =
 BOXES_TO_LEARN_A_CLASS, MOST_HEAD_CLASSES = 5, 100  # each class costs a heat map, and most are absent from a target
 HEAT_SPREAD = 0.2  # the deviation of an object's peak, as a share of its sides
 HEAD_COMPETENCE = 30  # AP50 on its own training boxes, under which a head can't see a class and has no vote on it
-SOURCE_HEAD_TRANSFER = 38  # AP50 against the detector on the target. Useful source heads had 48 and up, a harmful 28.
+SOURCE_HEAD_TRANSFER = (
+    38  # AP50 against the detector on the target. One of 28 harmed its run, and those over 45 all helped.
+)
 
 # Thresholds. The one that maximises expected F1 lets false alarms breed from round to round, so it is raised.
 THRESHOLD_RAISE = 1.25
