@@ -22,8 +22,9 @@ from hf_daod.pseudo_labels.labelling import Reading, label_by_ensemble
 from hf_daod.runs.options import RunOptions
 from hf_daod.runs.record import RunRecord
 from hf_daod.selection.sampling import calibration_size
-from hf_daod.selection.survey import Survey, SurveyOptions, Surveyor
+from hf_daod.selection.survey import Survey, SurveyOptions
 from hf_daod.selection.survey_file import load_survey, read_facts, save_survey
+from hf_daod.selection.surveyor import Surveyor
 from hf_daod.shared_work import SharedWork
 
 

@@ -159,19 +159,10 @@ class Stages:
         survey, selector, selects = None, None, recipe.select == "auto" and stage.name == list(record.steps)[-1]
         if "target" in stage.streams:
             read = {stream: self.datasets[stream] for stream in stage.streams}
-            given = (
-                recipe,
-                record,
-                self.folder,
-                stage.name,
-                read,
-                method,
-                self._source,
-                preprocessing,
-                self.bf16,
-                workers,
+            preparation = BeforeTeaching(
+                recipe, record, self.folder, stage.name, read, method, self._source, preprocessing, self.bf16, workers
             )
-            survey = BeforeTeaching(*given).run(selects, checkpoint.state["done"] if checkpoint else 0)
+            survey = preparation.run(selects, checkpoint.state["done"] if checkpoint else 0)
         if survey is not None:
             method.begin(survey)
             if checkpoint and checkpoint.state["done"] <= survey.step > 0:

@@ -21,8 +21,9 @@ from hf_daod.models.storage import save_model
 from hf_daod.pseudo_labels.labelling import Reading
 from hf_daod.pseudo_labels.sources import PseudoLabels
 from hf_daod.selection.judge import Judge
-from hf_daod.selection.survey import SurveyOptions, Surveyor
+from hf_daod.selection.survey import SurveyOptions
 from hf_daod.selection.survey_file import read_facts
+from hf_daod.selection.surveyor import Surveyor
 from hf_daod.selection.views import bears_mosaics, suited_scales, try_scales
 from hf_daod.shared_work import Job
 from tests import reference

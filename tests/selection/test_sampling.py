@@ -14,7 +14,8 @@ from hf_daod.data.opening import open_dataset
 from hf_daod.models.preprocessing import Preprocessing, size_rule
 from hf_daod.pseudo_labels.labelling import Reading
 from hf_daod.selection.sampling import TargetSample, as_samples, draw_records
-from hf_daod.selection.survey import SurveyOptions, Surveyor
+from hf_daod.selection.survey import SurveyOptions
+from hf_daod.selection.surveyor import Surveyor
 from tests import reference
 from tests.training.shapes import picture, write_labelled
 

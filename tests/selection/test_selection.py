@@ -20,7 +20,8 @@ from hf_daod.pseudo_labels.labelling import Reading
 from hf_daod.selection.consistency import flip_consistency
 from hf_daod.selection.judge import Judge, Verdict
 from hf_daod.selection.selector import Selector
-from hf_daod.selection.survey import SurveyOptions, Surveyor
+from hf_daod.selection.survey import SurveyOptions
+from hf_daod.selection.surveyor import Surveyor
 from tests import reference
 from tests.runs import WITHOUT_NETWORK
 from tests.training.shapes import write_labelled, write_unlabelled
