@@ -144,7 +144,7 @@ def test_another_scale_needs_a_clear_lead(consistencies, scales):
 
 def test_the_teacher_cannot_pass_a_box_by_itself_but_can_lift_a_doubtful_one():
     class Voters:
-        labeller_knows, threshold, teacher_limit = (), 0.3, 2
+        labeller_knows, trust, is_enlarged, threshold, teacher_limit = (), (), False, 0.3, 2
 
         def __call__(self, batch):
             return [Detections.from_rows([(0, 0, 0.2, 0.2, 0, 0.15)])]
@@ -152,6 +152,9 @@ def test_the_teacher_cannot_pass_a_box_by_itself_but_can_lift_a_doubtful_one():
     sure = Detections.from_rows([(0, 0, 0.2, 0.2, 0, 1), (0.5, 0.5, 1, 1, 0, 1)])
     (taught,) = PseudoLabels(lambda _: [sure], np.array([0.2], np.float32)).with_ensemble(Voters())(None)
     np.testing.assert_allclose(taught.boxes, sure.boxes[:1], atol=1e-6)
+    Voters.is_enlarged = True
+    labels = PseudoLabels(lambda _: pytest.fail("the teacher ran"), np.array([0.1], np.float32))
+    assert labels.with_ensemble(Voters())(None)[0].scores == pytest.approx([0.15])
 
 
 def test_an_export_with_duplicates_records_a_suppression_that_predict_and_the_cards_snippet_apply(
