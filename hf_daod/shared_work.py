@@ -16,12 +16,14 @@ from typing import Any, Generic, TypeVar
 
 from hf_daod import distributed
 from hf_daod.core.errors import UserError
+from hf_daod.core.files import explaining_writes
 from hf_daod.core.grouping import batched
 from hf_daod.core.interrupts import is_orphaned, stop_now
 from hf_daod.core.progress import progress
 
 T = TypeVar("T")
 ONLY = "only"  # the key of a job that has one result
+_TABLE = "CREATE TABLE IF NOT EXISTS results (job TEXT, key BLOB, value BLOB, UNIQUE (job, key))"
 _RESULTS_AT_A_TIME = 10_000  # that are sent to the other processes
 _SECONDS_FOR_A_LOCK = 120  # where runs share a file
 
@@ -61,17 +63,11 @@ class SharedWork:
     @contextmanager
     def _transaction(self) -> Iterator[sqlite3.Connection]:
         try:
-            self.path.parent.mkdir(parents=True, exist_ok=True)
-            with closing(sqlite3.connect(self.path, _SECONDS_FOR_A_LOCK)) as database, database:
-                database.execute(
-                    "CREATE TABLE IF NOT EXISTS results (job TEXT, key BLOB, value BLOB, UNIQUE (job, key))"
-                )
-                yield database
-        except (sqlite3.OperationalError, OSError) as error:
-            raise UserError(
-                f"Could not write {self.path}: {error}. Nothing that was saved before is lost. "
-                "Free some space or fix the folder's permissions, then run the same command again."
-            ) from error
+            with explaining_writes(self.path):
+                self.path.parent.mkdir(parents=True, exist_ok=True)
+                with closing(sqlite3.connect(self.path, _SECONDS_FOR_A_LOCK)) as database, database:
+                    database.execute(_TABLE)
+                    yield database
         except sqlite3.DatabaseError as error:
             raise UserError(
                 f"{self.path} is damaged, or no file of a run's ({error}). If it is one, delete it: it is made again."

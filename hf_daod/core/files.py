@@ -3,6 +3,7 @@
 import hashlib
 import os
 import shutil
+import sqlite3
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -41,7 +42,7 @@ def remove_draft_of(path: Path) -> None:
 def explaining_writes(path: Path) -> Iterator[None]:
     try:
         yield
-    except (OSError, SafetensorError) as error:
+    except (OSError, SafetensorError, sqlite3.OperationalError) as error:
         raise UserError(
             f"Could not write {path}: {error}. Nothing that was saved before is lost. "
             "Free some space or fix the folder's permissions, then run the same command again."

@@ -88,7 +88,7 @@ class Passes:
             with self.precision(backbone.device):
                 return {"tokens": backbone.tokens(image, grid)}
 
-        if self.work is None:
+        if self.work is None:  # which spares hashing the weights for every batch
             return [work(image)["tokens"] for image in pixels]
         items = [(image_key(image), image) for image in pixels]
         return [

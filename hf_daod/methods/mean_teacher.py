@@ -28,7 +28,7 @@ from hf_daod.selection.survey import Survey, SurveyOptions
 class TeacherConfig(SurveyOptions):
     """The teacher and its pseudo-labels."""
 
-    switches = ("calibrate", "tta", "second_opinion", "threshold", "nms", "mosaic")
+    switches = ("calibrate", "tta", "second_opinion", "anchor", "threshold", "nms", "mosaic")
 
     alpha: float | None = None
     """The share of the teacher that each update keeps. By default it averages over a sixth of the run."""

@@ -1,15 +1,18 @@
 import io
 import itertools
+import json
 
 import numpy as np
 import pytest
 from PIL import Image
 
 from hf_daod.core.records import CONFIDENT, Dataset, Detections, Record
+from hf_daod.core.run_folder import RunFolder
 from hf_daod.inference.tta import on_common_scale
 from hf_daod.models.preprocessing import Preprocessing, size_rule
-from hf_daod.pseudo_labels.labeller import LabelledTarget
+from hf_daod.pseudo_labels.labeller import LabelledTarget, labeller_inputs
 from hf_daod.pseudo_labels.labelling import Reading
+from hf_daod.runs.migrations import migrate_files
 from hf_daod.shared_work import SharedWork
 from tests import reference
 
@@ -52,3 +55,19 @@ def test_rows_of_one_name_get_their_own_boxes_and_an_unreadable_one_none(tmp_pat
 def test_a_labellers_threshold_lands_on_ours(threshold):
     found = Detections(np.zeros((3, 4)), np.zeros(3, int), np.array([0, threshold, 1]))
     np.testing.assert_allclose(on_common_scale(found, threshold).scores, [0, CONFIDENT, 1])
+
+
+def test_format_2s_labels_are_taken_up_without_the_labeller(tmp_path):
+    folder, images, row = RunFolder(tmp_path), Rows([png(0)]), [0, 0, 0.5, 0.25, 1, 0.75]
+    record = {"format_version": 2, "steps": {}, "classes": ["a", "b"], "requested": {"labeller": "org/name"}}
+    record["inputs"] = {"target": {"parts": {"images": "0"}}}
+    heading = {"key": {"target": {"images": "0"}}, "known": [False, True], "done": 0}
+    lines = map(json.dumps, (heading, {"done": 1, "images": [[images.records[0].key, [row]]]}))
+    folder.stages.mkdir()
+    (old := folder.stages / "labeller.jsonl").write_text("\n".join([*lines, '{"done": 2, "ima']))
+    migrate_files(folder, record)
+    work = SharedWork.open(folder.labels, labeller_inputs(record))
+    target = LabelledTarget(images, lambda: pytest.fail("the labeller was loaded"), record["classes"], {}, work)
+    target.label_what_is_read(Reading(0, 10))
+    assert target.known == [False, True] and not old.exists()
+    assert [each.external.rows().tolist() for each in target] == [[row]]
