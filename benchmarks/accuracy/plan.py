@@ -56,7 +56,7 @@ CASES = [
     *(Case(name, APART, 300, [*METHODS, *FEW_LABELS]) for name in ("sky", "nuclei")),
     *(Case(name, TUNED, 300, [*METHODS, *FEW_LABELS, "4x steps"]) for name in ("blood", "apples")),
     *(Case(name, APART, 150, _WITHOUT_SOURCE) for name in ("fog", "bdd")),
-    Case("drone", APART, 300, list(FEW_LABELS)),
+    Case("drone", APART, 300, [*FEW_LABELS, "labels"]),
     Case("thermal", TUNED, 150, _WITHOUT_SOURCE),
     Case("thermal at 512", TUNED, 150, ["adapt"]),
     Case("no shift", SAFETY, 200, ["adapt", "no second opinion", "10x rate", "10x steps"]),

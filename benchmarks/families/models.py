@@ -66,6 +66,17 @@ SMALL = {
     ),
 }
 
+_DENSE = _DECODER | {"encoder_layers": 1, "encoder_ffn_dim": 64, "dropout": 0.0, "auxiliary_loss": True}
+_DENSE |= {"backbone_config": _resnet(16, [16, 32, 64, 96], 1) | {"model_type": "resnet"}}
+_WINDOWED = {"model_type": "lw_detr_vit", "hidden_size": 48, "num_hidden_layers": 2, "num_attention_heads": 2}
+_WINDOWED |= {"patch_size": 8, "image_size": 64, "pretrain_image_size": 64, "num_windows": 4, "out_indices": [1, 2]}
+SMALL_OF_EACH = SMALL | {
+    "rt_detr": SMALL["rt_detr_v2"],
+    "lw_detr": (SMALL["rf_detr"][0] | {"backbone_config": _WINDOWED, "projector_scale_factors": [1.0]}, (96, 96)),
+    **dict.fromkeys(("deformable_detr", "detr", "conditional_detr"), (_DENSE, (96, 128))),
+    "dab-detr": (_DENSE | {"hidden_size": 64}, (96, 128)),
+}
+
 _R18 = {"backbone_config": _resnet(64, [64, 128, 256, 512], 2), "encoder_in_channels": [128, 256, 512]}
 _R18 |= {"hidden_expansion": 0.5, "decoder_layers": 3}
 _R50 = {"backbone_config": {"model_type": "timm_backbone", "backbone": "resnet50", "out_indices": [1, 2, 3, 4]}}

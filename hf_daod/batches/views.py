@@ -78,7 +78,7 @@ def _crop(
     """`corners` are relative to the image before, and to the crop after."""
     side = max(1, round(rng.choice(_PAPER_SIDES_BEFORE_CROP) * scale))
     # The limit on the long side only stops slivers from exploding.
-    pixels = resize_to_bytes(pixels, replace(preprocessing, size=size_rule(side, 20 * side)))
+    pixels = resize_to_bytes(pixels, preprocessing.with_size(size_rule(side, 20 * side)))
     low, high = (max(1, round(limit * scale)) for limit in _PAPER_CROP)
     full = np.array(_size(pixels))
     height, width = rng.integers(np.minimum(low, full), np.minimum(high, full), endpoint=True)
@@ -104,7 +104,7 @@ def make_sample(record: Record, view: View, preprocessing: Preprocessing, seed: 
         scale = view.largest_side / _PAPER_SIDES[-1]
         if rng.random() < 0.5:
             pixels, corners = _crop(pixels, corners, scale, preprocessing, rng)
-        if not (preprocessing.fixed_size or preprocessing.pad_size):
+        if preprocessing.resizes and not (preprocessing.fixed_size or preprocessing.pad_size):
             side = max(1, round(rng.choice(_PAPER_SIDES) * scale))
             preprocessing = replace(preprocessing, size=size_rule(side, max(side, preprocessing.long_side)))
     pixels = resize_to_bytes(pixels, preprocessing)

@@ -12,14 +12,17 @@ import rich
 from hf_daod.commands.flags import PathOrObject, call_with_flags, data_options
 from hf_daod.core.errors import UserError
 from hf_daod.core.records import CONFIDENT, Annotations, Dataset, Detections
+from hf_daod.core.tiling import Grid, check_tile
 from hf_daod.data.classes import NO_CLASS, ClassMap, mapped_names, match_classes, new_labels
+from hf_daod.data.cleaning import why_no_labels
 from hf_daod.data.holdout import HeldOut, check_share
+from hf_daod.data.images.decoding import image_size
 from hf_daod.data.images.in_memory import are_given_images
 from hf_daod.data.opening import check_images, open_dataset, path_of
 from hf_daod.evaluation.comparison import compare, in_words
 from hf_daod.evaluation.detection_files import read_detections
 from hf_daod.evaluation.scenes import scenes_of
-from hf_daod.evaluation.scoring import Scores, precision_recall, score
+from hf_daod.evaluation.scoring import DETECTION_LIMITS, Scores, limit_for, precision_recall, ranked, score
 from hf_daod.evaluation.tables import as_json, score_table
 from hf_daod.inference.objects import check_threshold
 
@@ -31,25 +34,30 @@ class _Contestant:
     truths: Sequence[Annotations]
     found: Sequence[Detections]
     threshold: float
+    is_tiled: bool  # then each tile has had its limit on boxes
 
     def scores(self, scored: Sequence[str] | None) -> Scores:
-        scores = score(self.truths, self.found, self.classes, scored or self.known)
+        scores = score(self.truths, self.found, self.classes, scored or self.known, limit_for(self.is_tiled))
         # As for AP, a class that the data has no object of is left out.
         quality = precision_recall(self.truths, self.found, self.classes, self.threshold, list(scores.per_class_AP50))
         return replace(scores, threshold=self.threshold, precision=quality[0], recall=quality[1], F1=quality[2])
 
 
-def _read(detections: str | os.PathLike, dataset: Dataset, threshold: float | None) -> _Contestant:
+def _read(detections: str | os.PathLike, dataset: Dataset, threshold: float | None, tile: int | None) -> _Contestant:
     found = read_detections(os.fspath(detections), dataset)
     truths = [record.annotations for record in dataset if record.annotations is not None]
-    return _Contestant(dataset.classes, dataset.classes, truths, found, CONFIDENT if threshold is None else threshold)
+    if tile:
+        tiles = (len(Grid(record.size or image_size(record), tile)) for record in dataset)
+        found = [ranked(own, DETECTION_LIMITS[-1] * count)[0] for own, count in zip(found, tiles, strict=True)]
+    threshold = CONFIDENT if threshold is None else threshold
+    return _Contestant(dataset.classes, dataset.classes, truths, found, threshold, bool(tile))
 
 
 def _run(model: Any, threshold: float | None, dataset: Dataset, class_map: ClassMap, **execution: Any) -> _Contestant:
     # torch takes seconds to import, and a file of detections doesn't need it.
     from hf_daod.inference.loaded_predictor import Predictor
-    from hf_daod.inference.shrinking import warn_of_shrinking
     from hf_daod.inference.validation import truths_and_detections
+    from hf_daod.inference.visibility import Visibility, queries_of
     from hf_daod.models.storage import is_zero_shot
 
     check_images(dataset)
@@ -57,21 +65,24 @@ def _run(model: Any, threshold: float | None, dataset: Dataset, class_map: Class
     prompts = mapped_names(dataset, class_map) if needs_prompts else None
     predictor = Predictor(model, threshold=threshold, classes=prompts, **execution)
     dataset = match_classes(dataset, predictor.classes, class_map)
-    warn_of_shrinking(dataset, predictor.preprocessing)
+    Visibility.of(dataset, predictor.preprocessing, queries_of(predictor.detector.stock)).warn()
+    predictor.padding.settle(dataset)
     with predictor.workspace.lent():
         truths, found = truths_and_detections(predictor.detector, predictor.preprocessing, dataset)
     known = [predictor.classes[label] for label in predictor.labels]
-    return _Contestant(dataset.classes, known, truths, found, predictor.threshold)
+    return _Contestant(dataset.classes, known, truths, found, predictor.threshold, bool(predictor.preprocessing.tile))
 
 
 def _compared(first: _Contestant, second: _Contestant, scored: Sequence[str] | None, dataset: Dataset) -> Scores:
     """On the first one's classes. One that the second lacks counts as not found."""
     table = new_labels(second.classes, first.classes)
     renumbered = (replace(own, labels=table[own.labels]) for own in second.found)
-    second = replace(first, found=[own.only(own.labels != NO_CLASS) for own in renumbered], threshold=second.threshold)
+    found = [own.only(own.labels != NO_CLASS) for own in renumbered]
+    second = replace(first, found=found, threshold=second.threshold, is_tiled=second.is_tiled)
     scores, others = first.scores(scored), as_json(second.scores(scored))
     scenes = scenes_of((record for record in dataset if record.annotations is not None), dataset.size)
-    gain = compare(first.truths, first.found, second.found, scenes, first.classes, scored or first.known)
+    limit = limit_for(first.is_tiled or second.is_tiled)
+    gain = compare(first.truths, first.found, second.found, scenes, first.classes, scored or first.known, limit)
     return replace(scores, against=others | {"gain": gain})
 
 
@@ -87,6 +98,7 @@ def evaluate(
     val_seed: int = 0,
     threshold: float | None = None,
     against: PathOrObject | None = None,
+    tile: int | None = None,
     **options: Any,
 ) -> Scores:
     """Score a model, or a file of detections, on labelled images.
@@ -106,7 +118,10 @@ def evaluate(
         threshold: The score from which a box counts for precision, recall and F1. By default the model's own, and 0.3
             for a file of detections.
         against: Another model, or a file of detections, to compare with on the same images. It keeps its own threshold.
+        tile: See a larger image as overlapping tiles of this many pixels a side. By default as the model records; 0
+            takes images whole.
     """
+    check_tile(tile)
     if (model is None) == (detections is None):
         raise UserError("Give either --model or --detections.")
     if are_given_images(data):
@@ -119,18 +134,21 @@ def evaluate(
     dataset = open_dataset(data, data_options(options), purpose="val" if val_share is None else "train")
     if not dataset.classes:
         given = path_of(data) or dataset.name
-        raise UserError(f"--data {given} has no labels to score against. For unlabelled images, use hf-daod predict.")
+        raise UserError(
+            f"--data {given} has no labels to score against.{why_no_labels(dataset)} "
+            "For unlabelled images, use hf-daod predict."
+        )
     if val_share is not None:
         check_images(dataset)  # the share depends on them
         dataset = HeldOut(dataset, val_share, val_seed).dataset
     is_file = isinstance(against, str | os.PathLike) and os.path.isfile(os.path.expanduser(against))
     if class_map and (detections is not None or is_file):
         raise UserError("--class_map is for --model. Detections carry the data's own classes.")
-    run = partial(_run, dataset=dataset, class_map=class_map or {}, attention=attention, device=device)
-    first = run(model, threshold) if detections is None else _read(detections, dataset, threshold)
+    run = partial(_run, dataset=dataset, class_map=class_map or {}, tile=tile, attention=attention, device=device)
+    first = run(model, threshold) if detections is None else _read(detections, dataset, threshold, tile)
     if against is None:
         return first.scores(score_classes)
-    second = _read(against, dataset, None) if is_file else run(against, None)
+    second = _read(against, dataset, None, tile) if is_file else run(against, None)
     return _compared(first, second, score_classes, dataset)
 
 

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import signal
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -9,7 +10,10 @@ from typing import Any, Literal
 
 from hf_daod.commands.flags import PathOrObject, call_with_flags, data_options
 from hf_daod.core.errors import UserError
+from hf_daod.core.interrupts import on_signals
 from hf_daod.core.progress import tracked
+from hf_daod.core.terminal import printable
+from hf_daod.core.tiling import check_tile
 from hf_daod.data.images.in_memory import GivenImages, are_given_images
 from hf_daod.data.opening import check_images, open_dataset, path_of
 from hf_daod.data.splits import ALL_SPLITS
@@ -30,6 +34,7 @@ def predict(
     attention: Literal["auto", "numba", "triton", "hub", "torch"] = "auto",
     device: str = "auto",
     classes: list[str] | None = None,
+    tile: int | None = None,
     **options: Any,
 ) -> list[Prediction] | Path:
     """Detect objects in images or video.
@@ -49,7 +54,10 @@ def predict(
         attention: The attention backend.
         device: Such as cpu, cuda or cuda:1. By default a GPU if there is one, and on a Mac the CPU.
         classes: What a zero-shot detector should find. Of another detector's classes, only these are kept.
+        tile: See a larger image as overlapping tiles of this many pixels a side. By default as the model records; 0
+            takes images whole.
     """
+    check_tile(tile)
     check_threshold(threshold)
     if pictures and output is None:
         raise UserError("--pictures needs --output, the folder to write them in.")
@@ -69,17 +77,17 @@ def predict(
 
     # torch takes seconds to import, and the help or a mistake above doesn't need it.
     from hf_daod.inference.loaded_predictor import Predictor
-    from hf_daod.inference.shrinking import warn_of_shrinking
+    from hf_daod.inference.visibility import Visibility
     from hf_daod.inference.writers import write_results
 
-    predictor = Predictor(model, threshold=threshold, classes=classes, attention=attention, device=device)
-    warn_of_shrinking(dataset, predictor.preprocessing)
+    predictor = Predictor(model, threshold=threshold, classes=classes, tile=tile, attention=attention, device=device)
+    Visibility.of(dataset, predictor.preprocessing).warn()
     if folder is None:
         return predictor.predictions(dataset)
     dataset, category_ids, category_names = with_own_ids(dataset, data, reading, predictor.classes, class_map or {})
     results = predictor.results(fetched_once(with_distinct_ids(dataset)))
     shown = tracked(results, "predict", dataset.size)
-    with replacing(folder, names) as drafts:
+    with on_signals(signal.default_int_handler), replacing(folder, names) as drafts:  # SIGTERM clears the drafts too
         images, objects = write_results(
             shown, drafts, predictor.classes, category_ids, predictor.threshold, category_names, predictor.labels
         )
@@ -94,4 +102,4 @@ def main(argv: Sequence[str]) -> None:
         return
     for found in outcome:
         for name, score, box in zip(found.names, found.scores, found.boxes, strict=True):
-            print(found.image, name, f"{score:.3f}", *(f"{side:.1f}" for side in box), sep="\t")
+            print(printable(found.image), printable(name), f"{score:.3f}", *(f"{side:.1f}" for side in box), sep="\t")

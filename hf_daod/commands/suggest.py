@@ -10,6 +10,7 @@ from typing import Any, Literal
 from hf_daod.commands.flags import PathOrObject, call_with_flags, data_options
 from hf_daod.core.errors import UserError, require
 from hf_daod.core.progress import tracked
+from hf_daod.core.tiling import check_tile
 from hf_daod.data.opening import check_images, open_dataset, path_of
 from hf_daod.inference.folder import ANNOTATIONS, check_output, replacing
 
@@ -29,6 +30,7 @@ def suggest(
     seed: int = 0,
     attention: Literal["auto", "numba", "triton", "hub", "torch"] = "auto",
     device: str = "auto",
+    tile: int | None = None,
     **options: Any,
 ) -> Path:
     """Pick the images or frames that are most worth labelling, and copy them with the detector's boxes.
@@ -46,7 +48,10 @@ def suggest(
         seed: Decides which images are looked at, and how they are grouped.
         attention: The attention backend.
         device: Such as cpu, cuda or cuda:1. By default a GPU if there is one, and on a Mac the CPU.
+        tile: See a larger image as overlapping tiles of this many pixels a side. By default as the model records; 0
+            takes images whole.
     """
+    check_tile(tile)
     require(0 < count <= _MOST_SUGGESTIONS, "count", f"from 1 to {_MOST_SUGGESTIONS}")
     require(0 <= seed < 2**32, "seed", "0 or more, and below 2 ** 32")
     reading, folder = data_options(options), Path(output).expanduser()
@@ -65,7 +70,7 @@ def suggest(
     names = [IMAGES, ANNOTATIONS, EXTRAS]
     check_output(folder, names, list(filter(None, [path_of(data), reading.images, labelled and path_of(labelled)])))
     check_images(dataset)
-    predictor = Predictor(model, classes=classes, attention=attention, device=device)
+    predictor = Predictor(model, classes=classes, tile=tile, attention=attention, device=device)
 
     def look_at(images: Any, most: int) -> tuple[list[Any], list[Candidate]]:
         records = draw_records(images, most, Reading(seed, most * _STREAMED_FOR_EACH))

@@ -88,6 +88,7 @@ class Frame:
     video: Path
     video_name: str  # its path inside the dataset
     time: float  # seconds since the video's first frame
+    number: int  # from 0, as OpenCV and CVAT count
     pixels: "Callable[[], Image.Image]" = field(compare=False)  # in RGB, as a player shows it
 
 

@@ -4,7 +4,7 @@ Boxes here are centre x, centre y, width and height, relative to each image with
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import torch
@@ -110,6 +110,12 @@ class Predictions:
             None if self.no_object is None else self.no_object[:, images],
             edges,
         )
+
+    def stretched(self, factors: Tensor) -> "Predictions":
+        """With each image's boxes multiplied by its (images, 1, 4) factors."""
+        edges = self.edges and replace(self.edges, references=self.edges.references * factors)
+        proposals = self.proposals and self.proposals.stretched(factors)
+        return replace(self, boxes=self.boxes * factors, proposals=proposals, edges=edges)
 
     @classmethod
     def from_softmax(cls, logits: Tensor, boxes: Tensor) -> "Predictions":

@@ -2,7 +2,6 @@
 
 import copy
 import logging
-import unicodedata
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -12,6 +11,7 @@ from types import MappingProxyType
 
 import numpy as np
 
+from hf_daod.core.class_names import class_key, places_in
 from hf_daod.core.errors import UserError
 from hf_daod.core.records import EVERY_CLASS, Annotations, Cursor, Dataset, Record
 
@@ -22,11 +22,6 @@ NO_MAP: ClassMap = MappingProxyType({})
 NO_CLASS = -2  # in a table of new labels: the class is dropped
 
 
-def class_key(name: str) -> str:
-    """The form in which names are compared: letter case doesn't count, and `_` is a space."""
-    return " ".join(unicodedata.normalize("NFKC", name).casefold().replace("_", " ").split())
-
-
 def distinct_names(names: Iterable[str]) -> tuple[str, ...]:
     """The first spelling of each class, in order."""
     spellings: dict[str, str] = {}
@@ -35,10 +30,10 @@ def distinct_names(names: Iterable[str]) -> tuple[str, ...]:
     return tuple(spellings.values())
 
 
-def new_labels(old: Iterable[str | None], names: Sequence[str]) -> np.ndarray:
+def new_labels(old: Sequence[str | None], names: Sequence[str]) -> np.ndarray:
     """For each old class its place in `names`, or NO_CLASS. Indexed with EVERY_CLASS, the table gives that back."""
-    places = {class_key(name): place for place, name in reversed(list(enumerate(names)))}
-    labels = [NO_CLASS if name is None else places.get(class_key(name), NO_CLASS) for name in old]
+    places = places_in(names, [name or "" for name in old])
+    labels = [NO_CLASS if name is None or place is None else place for name, place in zip(old, places, strict=True)]
     return np.array([*labels, EVERY_CLASS], np.int64)
 
 

@@ -7,14 +7,14 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from numpy.typing import ArrayLike
 
-from hf_daod.core.records import Annotations
+from hf_daod.core.records import Annotations, Dataset
 
 logger = logging.getLogger(__name__)
 
 CLIPPED = "boxes past the image's edge, clipped"
 DROPPED = "boxes of no area or outside the image, dropped"
 CROWDED_FROM = 101  # objects in one image
-CROWDED = "images with over 100 objects, which lowers scores, since COCO's count only an image's 100 best detections"
+CROWDED = "images with over 100 objects, of which scores count only the 100 best detections without --tile"
 FILES_NAMED, _FILES_LOGGED = 20, 3  # of each problem
 _ROUNDING = 1.0  # pixels past the edge that inclusive corners and rounded fractions explain: clipped, not counted
 
@@ -70,6 +70,13 @@ def fill_areas(stated: np.ndarray, boxes: np.ndarray) -> np.ndarray:
 def describe_problem(problem: str, count: int, files: Sequence[str]) -> str:
     """With its count, and the files that are given."""
     return f"{problem}: {count:,}" + (f" ({', '.join(files)}{', ...' * (count > len(files))})" if files else "")
+
+
+def why_no_labels(dataset: Dataset) -> str:
+    """Sentences on what it holds that may be its labels."""
+    files = dataset.problem_files.items()
+    told = (describe_problem(own, dataset.problems[own], names[:_FILES_LOGGED]) for own, names in files)
+    return "".join(f" It has {each}." for each in told if "label" in each or "boxes" in each)
 
 
 def log_problems(name: str, problems: Mapping[str, int], files: Mapping[str, Sequence[str]]) -> None:

@@ -12,7 +12,7 @@ import numpy as np
 
 from hf_daod.core.errors import UserError
 from hf_daod.core.grouping import grouped
-from hf_daod.core.records import Dataset, Detections, Record
+from hf_daod.core.records import Dataset, Detections, Frame, Record
 from hf_daod.data.classes import NO_CLASS, ClassMap, MappedDataset, label_table
 from hf_daod.data.cleaning import clean_boxes, log_problems
 from hf_daod.data.files.label_files import read_json
@@ -113,7 +113,7 @@ class ExternallyLabelled(MappedDataset):
     def _compare(self, images: Dataset) -> None:
         claimed, tried, last = dict[str, str](), 0, ""
         for record in to_compare(images):
-            name, tried, last = self._name_of(record.name), tried + 1, record.name
+            name, tried, last = self._name_of(record), tried + 1, record.name
             if name is not None and claimed.setdefault(name, record.name) != record.name:
                 remedy = (
                     "Give the images different stems, or lay the text files out in folders as the images are."
@@ -132,8 +132,11 @@ class ExternallyLabelled(MappedDataset):
     def _shown(self, name: str) -> str:
         return f"{name}.txt" if self._is_yolo else name
 
-    def _name_of(self, own: str) -> str | None:
+    def _name_of(self, record: Record) -> str | None:
+        own = record.name
         key = posixpath.splitext(own)[0] if self._is_yolo else own
+        if self._is_yolo and isinstance(frame := record.image, Frame):  # Ultralytics counts frames from 1
+            key = f"{posixpath.splitext(own.rpartition('#t=')[0])[0]}_{frame.number + 1}"
         names = [key] if key in self._found else self._by_last_part.get(key.rpartition("/")[2], [])
         names = [name for name in names if f"/{name}".endswith(f"/{key}") or key.endswith(f"/{name}")]
         if len(names) > 1:
@@ -142,5 +145,5 @@ class ExternallyLabelled(MappedDataset):
         return names[0] if names else None
 
     def mapped(self, record: Record) -> Record:
-        name = self._name_of(record.name)
+        name = self._name_of(record)
         return record if name is None else replace(record, external=self._found[name])

@@ -13,6 +13,7 @@ from rich.text import Text
 
 from hf_daod.core.drawing import drawn_name
 from hf_daod.core.records import Dataset, Frame, Record
+from hf_daod.core.terminal import printable
 from hf_daod.data.classes import NO_MAP, ClassMap, mapped_names, match_classes, renamed, unused_keys
 from hf_daod.data.cleaning import FILES_NAMED, box_areas, describe_problem
 from hf_daod.data.files.kinds import VIDEO
@@ -82,14 +83,14 @@ class Inspection:
         summary.add_column(style="bold", no_wrap=True)
         summary.add_column(overflow="fold")
         for heading, text in self._facts():
-            summary.add_row(heading, Text(text))
+            summary.add_row(heading, Text(printable(text)))
         console.print(summary)
         if self.classes or self.boxes:
             counts = Table("class", box=None, pad_edge=False)
             counts.add_column("boxes", justify="right")
             for name, count in (dict.fromkeys(self.classes, 0) | self.boxes).items():
                 drawn = drawn_name(self.classes.index(name), self.classes) if name in self.classes else name
-                counts.add_row(Text(name if drawn == name else f"{name} (drawn as {drawn})"), f"{count:,}")
+                counts.add_row(Text(printable(name if drawn == name else f"{name} (drawn as {drawn})")), f"{count:,}")
             console.print()
             console.print(counts)
 

@@ -13,13 +13,14 @@ from hf_daod.core.errors import UserError, require
 from hf_daod.core.records import Dataset
 from hf_daod.data.cleaning import log_problems
 from hf_daod.data.files.accounting import Account
-from hf_daod.data.files.kinds import UNLISTED, is_video_name
+from hf_daod.data.files.kinds import SEVERAL_PAGES, UNLISTED, is_video_name
 from hf_daod.data.files.label_files import within_memory
 from hf_daod.data.files.tree import Tree
 from hf_daod.data.filters import NothingKept, filter_mask, parse_filter
 from hf_daod.data.formats.recognition import BARE, FORMATS, IMAGE_FOLDER, recognise
 from hf_daod.data.formats.yolo.paths import WrongPath
 from hf_daod.data.images.decoding import OversizedImage, UnreadableImage, decode, may_be_oversized
+from hf_daod.data.images.pages import with_several_pages
 from hf_daod.data.indexed import FileDataset
 from hf_daod.data.joining import parts_of
 from hf_daod.data.listings.assembly import assemble
@@ -145,7 +146,7 @@ def _open(tree: Tree, options: DataOptions, purpose: Purpose, labels: bool, part
 
     listings = _each_split(read, {split: split for split in chosen}, options)
     others = {split: reader for split, reader in readers.items() if split not in chosen}
-    account = Account(tree, listings, others, labels and options.format != BARE)
+    account = Account(tree, listings, others, labels and options.format != BARE, format == BARE)
     faulty = account.unused
     if (lost := account.lost_labels()) and not partly_labelled:
         raise UserError(
@@ -168,6 +169,8 @@ def _open(tree: Tree, options: DataOptions, purpose: Purpose, labels: bool, part
     )
     if videos:
         listings = {split: each.keep(~np.isin(each.paths, videos)) for split, each in listings.items()}
+    if stacks := with_several_pages([path for each in listings.values() for path in each.paths]):
+        faulty = faulty | {SEVERAL_PAGES: stacks}
     dataset = assemble(listings, format, tree, faulty)
     if lost:
         dataset.problems = {**dataset.problems, LOST_LABELS: 1}

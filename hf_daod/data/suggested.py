@@ -8,9 +8,9 @@ from pathlib import PurePosixPath
 import numpy as np
 import xxhash
 
+from hf_daod.core.class_names import class_key
 from hf_daod.core.errors import UserError
 from hf_daod.core.records import Dataset
-from hf_daod.data.classes import class_key
 
 logger = logging.getLogger(__name__)
 

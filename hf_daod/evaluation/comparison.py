@@ -7,7 +7,7 @@ import numpy as np
 from scipy import special
 
 from hf_daod.core.records import Annotations, Detections
-from hf_daod.evaluation.scoring import matches_by_class, scored_labels, weighted_ap50
+from hf_daod.evaluation.scoring import DETECTION_LIMITS, matches_by_class, scored_labels, weighted_ap50
 
 _RESAMPLES, _CONFIDENCE = 1000, 0.95
 LEAST_SCENES = 5  # with objects. Fewer tell too little of how scenes differ.
@@ -29,9 +29,10 @@ def compare(
     scenes: np.ndarray,
     classes: Sequence[str],
     scored: Sequence[str] | None = None,
+    limit: int | None = DETECTION_LIMITS[-1],
 ) -> dict[str, Any]:
     """What the first gains over the second, as plain JSON. `scenes` numbers each image's, from 0."""
-    ours, theirs = (matches_by_class(truths, found) for found in (first, second))
+    ours, theirs = (matches_by_class(truths, found, limit) for found in (first, second))
     labels, count = [label for label in scored_labels(classes, scored) if label in ours], int(scenes.max()) + 1
 
     def gains(weights: np.ndarray) -> list[float]:

@@ -4,15 +4,16 @@ import logging
 import re
 from collections import Counter
 from collections.abc import Sequence
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 import msgspec
 import numpy as np
 
+from hf_daod.core.class_names import class_key, places_in
 from hf_daod.core.errors import UserError
 from hf_daod.core.records import Dataset, Detections
-from hf_daod.data.classes import NO_CLASS, MatchedDataset, class_key
+from hf_daod.data.classes import NO_CLASS, MatchedDataset
 from hf_daod.data.files.label_files import read_head, read_json
 from hf_daod.data.formats.bdd100k import RENAMED, read_frames
 from hf_daod.data.formats.coco_schema import Result, look_up, pixel_corners, refuse_corners, rows_by_id
@@ -60,7 +61,7 @@ def read_detections(path: str | Path, dataset: Dataset) -> list[Detections]:
     head = read_head(path)
     is_scalabel = _SCALABEL.search(head) and (b'"box2d"' in head or not _COCO.search(head))
     table = _scalabel_table(path) if is_scalabel else _coco_table(path, names_tell=len(set(names)) == len(names))
-    owners = _owners(table, ids, names, path)
+    owners = _owners(table, ids, names, dataset.format == "coco" or ids != tuple(range(1, len(ids) + 1)), path)
     kept = np.flatnonzero(owners >= 0)
     if len(unsound := kept[~np.isfinite(np.column_stack([table.boxes, table.scores])[kept]).all(1)]):
         raise UserError(f"{path}: a detection in {names[owners[unsound[0]]]} has a value that isn't finite. Remove it.")
@@ -68,7 +69,11 @@ def read_detections(path: str | Path, dataset: Dataset) -> list[Detections]:
         refuse_corners(table.boxes[kept], np.array(sizes)[owners[kept]], str(path))
 
     label_of = _labels_by_name(dataset) if table.has_class_names else _labels_by_id(dataset)
-    key_of = {name: class_key(name) if table.has_class_names else name for name in set(table.classes)}
+    key_of = {name: name for name in table.classes}
+    if table.has_class_names:
+        known, theirs = list(label_of), list(key_of)
+        places = places_in(known, theirs)
+        key_of |= {name: known[place] for name, place in zip(theirs, places, strict=True) if place is not None}
     labels = np.array([label_of.get(key_of[name], NO_CLASS) for name in table.classes], np.int64)
     kept_classes = (table.classes[row] for row in kept)
     if unknown := Counter(name for name in kept_classes if key_of[name] not in label_of):
@@ -77,10 +82,23 @@ def read_detections(path: str | Path, dataset: Dataset) -> list[Detections]:
     return Detections(table.boxes, labels, table.scores).by_image(owners, kept, len(ids))
 
 
-def _owners(table: _Table, ids: Sequence[int | str], names: Sequence[str], path: str | Path) -> np.ndarray:
+def _places_by_id(used: set[str], ids: Sequence[int | str], names: Sequence[str], has_own_ids: bool) -> dict[str, int]:
+    """Ultralytics takes a file's stem for its id, as a number if it is one. That goes before a mere position."""
+    by_id = {str(id_): place for place, id_ in enumerate(ids)}
+    stems = (PurePosixPath(name).stem for name in names)
+    by_stem = {
+        key: place for place, stem in enumerate(stems) for key in (stem, stem.isdecimal() and str(int(stem))) if key
+    }
+    fits_stems = used <= by_stem.keys() and len(set(by_stem.values())) == len(names)
+    return by_stem if fits_stems and not (has_own_ids and used <= by_id.keys()) else by_id
+
+
+def _owners(
+    table: _Table, ids: Sequence[int | str], names: Sequence[str], has_own_ids: bool, path: str | Path
+) -> np.ndarray:
     """(n,): each detection's image in the data, or -1. Named images may be others, which a filter or split left out."""
     if table.image_names is None:
-        places = {str(id_): place for place, id_ in enumerate(ids)}
+        places = _places_by_id(set(table.images), ids, names, has_own_ids)
         if foreign := next((image for image in table.images if image not in places), None):
             raise _foreign_image(path, f"id {foreign}", ids)
     else:

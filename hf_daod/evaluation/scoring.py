@@ -1,20 +1,21 @@
 """COCO's box scores, computed for all images and classes at once. The numbers are those of pycocotools."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from hf_daod.core.class_names import places_in
 from hf_daod.core.errors import UserError
 from hf_daod.core.records import EVERY_CLASS, Annotations, Detections
-from hf_daod.data.classes import class_key
 from hf_daod.data.cleaning import box_areas
 
 IOU_THRESHOLDS = np.linspace(0.5, 0.95, 10)
 RECALL_LEVELS = np.linspace(0, 1, 101)
 AREA_RANGES = np.array([(0, 1e10), (0, 32**2), (32**2, 96**2), (96**2, 1e10)])  # all, small, medium, large
 DETECTION_LIMITS = (1, 10, 100)  # for each image and class
+_PAIRS_AT_A_TIME = 20_000
 UNDEFINED = -1.0  # COCO's value for a size of object that the ground truth lacks
 
 
@@ -68,10 +69,15 @@ def scored_labels(classes: Sequence[str], scored: Sequence[str] | None) -> list[
     """The labels of the classes to score: all, unless some are named."""
     if not scored:
         return list(range(len(classes)))
-    labels = {class_key(name): label for label, name in enumerate(classes)}
-    if unknown := [name for name in scored if class_key(name) not in labels]:
+    labels = places_in(classes, scored)
+    if unknown := [name for name, label in zip(scored, labels, strict=True) if label is None]:
         raise UserError(f"--score_classes names {', '.join(unknown)}, but the classes are {', '.join(classes)}.")
-    return sorted({labels[class_key(name)] for name in scored})
+    return sorted({label for label in labels if label is not None})
+
+
+def limit_for(is_tiled: bool) -> int | None:
+    """Each tile has had its own."""
+    return None if is_tiled else DETECTION_LIMITS[-1]
 
 
 def score(
@@ -79,10 +85,11 @@ def score(
     detections: Sequence[Detections],
     classes: Sequence[str],
     scored: Sequence[str] | None = None,
+    limit: int | None = DETECTION_LIMITS[-1],
 ) -> Scores:
-    """Score each image's detections against its objects."""
+    """Score each image's detections against its objects. Only the `limit` best of an image and class count."""
     wanted = scored_labels(classes, scored)
-    outcomes = _judge(truths, detections, IOU_THRESHOLDS, AREA_RANGES, DETECTION_LIMITS[-1]) if truths else None
+    outcomes = _judge(truths, detections, IOU_THRESHOLDS, AREA_RANGES, limit) if truths else None
     present = set() if outcomes is None else set(outcomes.truth_labels[outcomes.truth_counts[:, 0]].tolist())
     labels = [label for label in wanted if label in present]
     if outcomes is None or not labels:
@@ -125,9 +132,11 @@ def precision_recall(
     )
 
 
-def matches_by_class(truths: Sequence[Annotations], detections: Sequence[Detections]) -> dict[int, ClassMatches]:
+def matches_by_class(
+    truths: Sequence[Annotations], detections: Sequence[Detections], limit: int | None = DETECTION_LIMITS[-1]
+) -> dict[int, ClassMatches]:
     """By label, for the classes that have objects."""
-    outcomes = _judge(truths, detections, IOU_THRESHOLDS[:1], AREA_RANGES[:1], DETECTION_LIMITS[-1])
+    outcomes = _judge(truths, detections, IOU_THRESHOLDS[:1], AREA_RANGES[:1], limit)
     owners, counts = np.repeat(np.arange(len(truths)), [len(own.labels) for own in truths]), outcomes.truth_counts[:, 0]
     order = np.argsort(-outcomes.scores, kind="stable")
     order, matches = order[(outcomes.hits | outcomes.false_alarms)[order, 0, 0]], {}
@@ -159,7 +168,7 @@ def _score_class(outcomes: _Outcomes, label: int) -> tuple[np.ndarray, np.ndarra
             ap[size, threshold] = _average_precision(
                 hits[:, size, threshold], false_alarms[:, size, threshold], counts[size]
             )
-    return ap, np.stack([hits[ranks < limit].sum(0) / objects[:, None] for limit in DETECTION_LIMITS])
+    return ap, np.stack([hits[ranks < limit].sum(0) / objects[:, None] for limit in (*DETECTION_LIMITS[:-1], np.inf)])
 
 
 def _average_precision(hits: np.ndarray, false_alarms: np.ndarray, objects: int) -> float:
@@ -181,9 +190,9 @@ def _judge(
     area_ranges: np.ndarray,
     limit: int | None,
 ) -> _Outcomes:
-    ranked = [_ranked(found, limit) for found in detections]
+    by_image = [ranked(found, limit) for found in detections]
     pairs, detections_before, truths_before = [], 0, 0
-    for truth, (found, _) in zip(truths, ranked, strict=True):
+    for truth, (found, _) in zip(truths, by_image, strict=True):
         rows, columns, overlaps = _overlapping(found, truth, thresholds[0])
         pairs.append((rows + detections_before, columns + truths_before, overlaps))
         detections_before, truths_before = detections_before + len(found.labels), truths_before + len(truth.labels)
@@ -194,16 +203,16 @@ def _judge(
     def within(areas: np.ndarray) -> np.ndarray:
         return (areas[:, None] >= area_ranges[:, 0]) & (areas[:, None] <= area_ranges[:, 1])
 
-    kept, ranks = Detections.joined([found for found, _ in ranked]), np.concatenate([ranks for _, ranks in ranked])
+    kept, ranks = Detections.joined([found for found, _ in by_image]), np.concatenate([ranks for _, ranks in by_image])
     reusable = np.logical_or(joined(truths, "crowd"), joined(truths, "difficult"))
     counts = within(joined(truths, "areas")) & ~reusable[:, None]
     matched, hits = _match(_Pairs(*map(np.concatenate, zip(*pairs, strict=True))), ranks, counts, reusable, thresholds)
     false_alarms = ~matched & within(box_areas(kept.boxes))[:, :, None]
-    images = np.repeat(np.arange(len(ranked)), [len(found) for found, _ in ranked])
+    images = np.repeat(np.arange(len(by_image)), [len(found) for found, _ in by_image])
     return _Outcomes(kept.labels, kept.scores, ranks, hits, false_alarms, images, joined(truths, "labels"), counts)
 
 
-def _ranked(found: Detections, limit: int | None) -> tuple[Detections, np.ndarray]:
+def ranked(found: Detections, limit: int | None) -> tuple[Detections, np.ndarray]:
     """One image's detections by class and falling score, at most `limit` a class, and the place of each."""
     labels, scores = np.asarray(found.labels, np.int64), np.asarray(found.scores, np.float64)
     order = np.lexsort((-scores, labels))
@@ -213,9 +222,23 @@ def _ranked(found: Detections, limit: int | None) -> tuple[Detections, np.ndarra
     return Detections(np.asarray(found.boxes, np.float64).reshape(-1, 4)[order], labels[order], scores[order]), ranks
 
 
+def _candidates(found: Detections, truth: Annotations, rows: np.ndarray, columns: np.ndarray) -> Iterator[np.ndarray]:
+    """(2, pairs): these detections with these objects of their class. A crowded image is halved, again and again."""
+    if len(rows) * len(columns) <= _PAIRS_AT_A_TIME or len(rows) == 1:
+        own, theirs = np.nonzero(
+            (found.labels[rows, None] == truth.labels[columns]) | (truth.labels[columns] == EVERY_CLASS)
+        )
+        yield np.stack([rows[own], columns[theirs]])
+        return
+    boxes, objects = found.boxes[rows], truth.boxes[columns]
+    for half in np.array_split(boxes[:, np.ptp(boxes, 0).argmax()].argsort(), 2):
+        near = ((objects[:, :2] < boxes[half, 2:].max(0)) & (objects[:, 2:] > boxes[half, :2].min(0))).all(1)
+        yield from _candidates(found, truth, rows[half], columns[near])
+
+
 def _overlapping(found: Detections, truth: Annotations, least: float) -> _Pairs:
     """The overlap is IoU, or for a crowd the share of the detection that lies in it."""
-    rows, columns = np.nonzero((found.labels[:, None] == truth.labels) | (truth.labels == EVERY_CLASS))
+    rows, columns = np.hstack(list(_candidates(found, truth, np.arange(len(found)), np.arange(len(truth.labels)))))
     ours, theirs = found.boxes[rows], truth.boxes.reshape(-1, 4)[columns]
     sides = (np.minimum(ours[:, 2:], theirs[:, 2:]) - np.maximum(ours[:, :2], theirs[:, :2])).clip(0)
     shared, own = sides[:, 0] * sides[:, 1], box_areas(ours)

@@ -6,6 +6,7 @@ from typing import Any
 from rich.table import Table
 from rich.text import Text
 
+from hf_daod.core.terminal import printable
 from hf_daod.evaluation.comparison import as_range
 from hf_daod.evaluation.scoring import Scores
 
@@ -25,7 +26,7 @@ def score_table(columns: Mapping[str, Mapping[str, Any]], gain: Mapping[str, Any
 
     for name in next(iter(columns.values()))["per_class_AP50"]:
         values = (f"{scores['per_class_AP50'][name]:.1f}" for scores in columns.values())
-        table.add_row(Text(name), *values, *gained(gain and gain["per_class"][name]))
+        table.add_row(Text(printable(name)), *values, *gained(gain and gain["per_class"][name]))
     table.add_section()
     table.add_row("AP50", *(f"{scores['AP50']:.1f}" for scores in columns.values()), *gained(gain), style="bold")
     table.add_row("AP", *(f"{scores['AP']:.1f}" for scores in columns.values()))

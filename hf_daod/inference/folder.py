@@ -2,13 +2,12 @@
 
 import hashlib
 import os
-import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from hf_daod.core.errors import UserError
-from hf_daod.core.files import atomic
+from hf_daod.core.files import atomic, scratch_folder
 from hf_daod.core.ownership import Ledger, place_around
 
 DETECTIONS, ANNOTATIONS, PICTURES = "detections.json", "annotations.json", "pictures"
@@ -59,6 +58,10 @@ def replacing(folder: Path, names: Sequence[str]) -> Iterator[dict[str, Path]]:
         drafts = {name: stack.enter_context(atomic(folder / name)) for name in names}
         yield drafts
         _require_replaceable(folder, names)  # again, since hours may have passed
-        if PICTURES not in names and (folder / PICTURES).exists() and _ledger(folder, names).is_ours(folder / PICTURES):
-            shutil.rmtree(folder / PICTURES)  # they show the earlier detections
+        if PICTURES not in names:
+            with scratch_folder(
+                pictures := folder / PICTURES
+            ) as discarded:  # which also clears a killed command's draft
+                if pictures.exists() and _ledger(folder, names).is_ours(pictures):
+                    pictures.rename(discarded / PICTURES)  # they show the earlier detections
         _ledger(folder, names).enter(drafts.values())

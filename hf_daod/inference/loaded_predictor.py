@@ -1,14 +1,21 @@
 """`hf_daod.Predictor`: a detector that is loaded once, with its threshold and the classes that are wanted of it."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import islice
 from typing import Any, overload
 
+from hf_daod.core.class_names import places_in
 from hf_daod.core.errors import UserError, require, suggestion
 from hf_daod.core.records import PLACEHOLDER, Record
-from hf_daod.data.classes import class_key, distinct_names
+from hf_daod.core.tiling import check_tile
+from hf_daod.data.classes import distinct_names
 from hf_daod.data.images.in_memory import GivenImages
 from hf_daod.inference.objects import Prediction, check_threshold, confident
-from hf_daod.inference.predictor import Result, detect
+from hf_daod.inference.padding import IMAGES_AT_A_TIME, PaddingTrial
+from hf_daod.inference.predictor import Result
+from hf_daod.inference.tiled import detect
 from hf_daod.models.fast.workspace import Workspace
 from hf_daod.models.predict_only.zero_shot import ZeroShot
 from hf_daod.models.storage import load_for_inference
@@ -20,10 +27,12 @@ class Predictor:
 
     Args:
         model: A model folder, a run's output folder or a Hub id. Or a transformers detector or pipeline, which is
-            copied. Or a Predictor, whose weights are shared, and whose threshold and classes hold unless given.
+            copied. Or a Predictor, whose weights are shared, and whose threshold, classes and tile hold unless given.
         processor: A loaded model's processor. By default the pipeline's, or the one where the model was loaded from.
         threshold: The score above which a box counts as an object. By default the model's own.
         classes: What a zero-shot detector should find. Of another detector's classes, only these are kept.
+        tile: See a larger image as overlapping tiles of this many pixels a side. By default as the model records; 0
+            takes images whole.
         attention: The attention backend.
         device: Such as cpu, cuda or cuda:1. By default a loaded model's own, and otherwise a GPU if there is one.
     """
@@ -38,10 +47,12 @@ class Predictor:
         *,
         threshold: float | None = None,
         classes: Sequence[str] | None = None,
+        tile: int | None = None,
         attention: Backend = "auto",
         device: str = "auto",
     ) -> None:
         check_threshold(threshold)
+        check_tile(tile)
         names = None if classes is None else _class_names(classes)
         if isinstance(model, Predictor):
             if processor is not None or (attention, device) != ("auto", "auto"):
@@ -60,6 +71,9 @@ class Predictor:
             self.labels = _labels_of(names, self.classes)
         if threshold is not None:
             self.threshold = threshold
+        if tile is not None:
+            self.preprocessing = replace(self.preprocessing, tile=tile or None)
+        self.padding = PaddingTrial(self.detector, self.preprocessing)
 
     @property
     def classes(self) -> tuple[str, ...]:
@@ -83,8 +97,13 @@ class Predictor:
 
     def results(self, records: Iterable[Record]) -> Iterator[Result]:
         """With the detections of all classes, also below the threshold."""
+        find = partial(detect, self.detector, self.preprocessing, all_above=self.threshold)
         with self.workspace.lent():
-            yield from detect(self.detector, self.preprocessing, records, all_above=self.threshold)
+            records = iter(records) if self.padding.is_open else records
+            while self.padding.is_open and (first := list(islice(records, IMAGES_AT_A_TIME))):
+                self.padding.look_at(first)
+                yield from find(first)
+            yield from find(records)
 
 
 def _class_names(classes: Sequence[str]) -> tuple[str, ...]:
@@ -97,11 +116,11 @@ def _class_names(classes: Sequence[str]) -> tuple[str, ...]:
 
 def _labels_of(names: Sequence[str] | None, classes: Sequence[str]) -> list[int]:
     """The labels with these names, or with any."""
-    keys = {label: class_key(name) for label, name in enumerate(classes) if name != PLACEHOLDER}
-    for name in names or ():
-        if class_key(name) not in keys.values():
-            known = [classes[label] for label in keys]
-            raise UserError(
-                f"--classes names {name}, which the model lacks.{suggestion(name, known)} It has: {', '.join(known)}."
-            )
-    return [label for label, key in keys.items() if names is None or key in map(class_key, names)]
+    known = {label: name for label, name in enumerate(classes) if name != PLACEHOLDER}
+    places = places_in(classes, names or ())
+    for name in (name for name, place in zip(names or (), places, strict=True) if place not in known):
+        raise UserError(
+            f"--classes names {name}, which the model lacks.{suggestion(name, list(known.values()))} "
+            f"It has: {', '.join(known.values())}."
+        )
+    return [label for label in known if names is None or label in places]

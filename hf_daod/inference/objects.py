@@ -25,6 +25,7 @@ class Prediction(Detections):
     names: tuple[str, ...]  # the class of each box
     video: str | None = None  # for a frame, its video's path inside the data
     time: float | None = None  # and the seconds since that video's first frame
+    frame: int | None = None  # and its number, from 0
 
 
 def check_threshold(threshold: float | None) -> None:
@@ -49,5 +50,6 @@ def confident(
     kept = of_labels(replace(found, boxes=clipped).only(firsts[has_area[firsts]]), labels)
     names = tuple(classes[label] for label in kept.labels)
     prediction = Prediction(kept.boxes, kept.labels, kept.scores, result.record.name, width, height, names)
-    frame = result.record.image
-    return replace(prediction, video=frame.video_name, time=frame.time) if isinstance(frame, Frame) else prediction
+    if isinstance(frame := result.record.image, Frame):
+        return replace(prediction, video=frame.video_name, time=frame.time, frame=frame.number)
+    return prediction

@@ -42,6 +42,7 @@ class Result:
     record: Record
     size: Size  # of the image as a viewer shows it
     detections: Detections  # best first
+    most: int | None = None  # that are scored, if not the usual number
 
 
 def _prepared(detector: StockDetector, record: Record) -> tuple[Size, Prepared]:
@@ -154,7 +155,7 @@ def _stock_pass(detector: StockDetector, images: Sequence[Prepared], all_above: 
     ]
 
 
-def detect(
+def detect_whole(
     detector: Detector | StockDetector,
     preprocessing: Preprocessing,
     records: Iterable[Record],

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from hf_daod import distributed
 from hf_daod.core.progress import tracked
 from hf_daod.core.records import Annotations, Dataset, Detections
-from hf_daod.inference.predictor import detect
+from hf_daod.inference.tiled import detect
 from hf_daod.models.detector import Detector
 from hf_daod.models.predict_only.stock_detector import StockDetector
 from hf_daod.models.preprocessing import Preprocessing

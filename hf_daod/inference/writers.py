@@ -69,10 +69,11 @@ def write_results(
         detections, images, objects = _JsonList(results_file), _JsonList(dataset_file), _JsonList(waiting)
         for result in results:
             record, kept = result.record, confident(result, classes, threshold, labels)
-            place = {"file_name": record.name} | ({"video": kept.video, "time": kept.time} if kept.video else {})
+            moment = {"video": kept.video, "time": kept.time, "frame": kept.frame} if kept.video else {}
+            place = {"file_name": record.name} | moment
             images.append({"id": record.id, **place, "width": kept.width, "height": kept.height})
             # The names let `evaluate` match the file with labels that number images and classes otherwise.
-            best = result.detections.only(np.arange(min(len(result.detections), MOST_DETECTIONS)))
+            best = result.detections.only(np.arange(min(len(result.detections), result.most or MOST_DETECTIONS)))
             for row in _coco_rows(record, of_labels(best, labels), category_ids):
                 detections.append({**row, **place, "category_name": names[row["category_id"]]})
             for row in _coco_rows(record, kept, category_ids):

@@ -7,7 +7,7 @@ that knows its insides.
 import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any, ClassVar, Literal, Self
 
@@ -16,13 +16,16 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from hf_daod.core.records import CONFIDENT
-from hf_daod.core.structures import Images, Predictions, Stem
+from hf_daod.core.structures import Images, Predictions, Size, Stem
 from hf_daod.models.parts import backbone, norms
-from hf_daod.models.parts.class_heads import class_names, label_fields, replace_rows
+from hf_daod.models.parts.class_heads import best_of_each_class, class_names, first_rows, label_fields, replace_rows
 from hf_daod.models.preprocessing import Preprocessing, size_rule
 from hf_daod_kernels import Backend
 
 Part = Literal["backbone", "projections", "encoder", "decoder", "other"]
+# How a model learnt a canvas of fixed size. "excluded": a mask hides the padding, and boxes are fractions of the image.
+# With the others they are fractions of the canvas, whose padding a mask hides or leaves visible.
+Padding = Literal["excluded", "masked", "visible"]
 
 
 @dataclass(frozen=True)
@@ -62,11 +65,14 @@ class Detector(nn.Module, ABC):
     learning_rate: ClassVar[float]  # on true labels
     default_threshold: ClassVar[float] = CONFIDENT  # each kind of class loss has its own scale of scores
     has_deformable_attention: ClassVar[bool] = True
+    reads_mask: ClassVar[bool] = True
     has_masked_encoder: ClassVar[bool] = False  # can leave tokens out, as MRT's MAE needs
 
     backbone_channels: int  # of its last map
     encoded_channels: int
     levels: int  # of the encoder's output
+    pad_size: Size | None = None  # of its processor
+    padding: Padding = "excluded"
 
     def __init__(
         self, stock: Any, dropout: float = 0.0, from_scratch: bool = False, execution: Execution = Execution()
@@ -116,18 +122,54 @@ class Detector(nn.Module, ABC):
 
     def replace_classes(self, classes: Sequence[str], old_rows: Sequence[int | None]) -> None:
         """Class i keeps the weights of row `old_rows[i]`, or with None starts afresh."""
-        self._replace_rows(old_rows)
-        self.stock.config.update(label_fields(classes))
+        names = {old: name for name, old in zip(classes, old_rows, strict=True)}
+        firsts = enumerate(first_rows(self.stock.config))
+        further = {row: names[first] for row, first in firsts if row != first and first in names}
+        self._replace_rows([*old_rows, *further])
+        self.stock.config.update(label_fields([*classes, *further.values()]))
 
     def _replace_rows(self, old_rows: Sequence[int | None]) -> None:
         replace_rows(self.class_heads(), old_rows)
 
     def at_size(self, preprocessing: Preprocessing, short_side: int, long_side: int | None) -> Preprocessing:
         """Its preprocessing for another image size."""
+        if preprocessing.pad_size:
+            return preprocessing.on_canvas(preprocessing.canvas_at(short_side, long_side))
         return preprocessing.with_size(size_rule(short_side, long_side))
 
     def prepare_for(self, preprocessing: Preprocessing) -> None:
         """Take from its processor's settings what the forward pass has to do itself."""
+        self.pad_size = preprocessing.pad_size
+        if self.pad_size and self.reads_mask:
+            self.padding = getattr(self.stock.config, "detection_padding", "excluded")
+
+    @property
+    def is_padding_known(self) -> bool:
+        """No file of a model says how it was trained, unless a run has recorded it."""
+        return not (self.pad_size and self.reads_mask) or hasattr(self.stock.config, "detection_padding")
+
+    def record_padding(self, padding: Padding) -> None:
+        self.padding = self.stock.config.detection_padding = padding
+
+    def canvas_for(self, least: Size) -> Size:
+        """The smallest input that the model takes, from this size up."""
+        height, width = self.pad_size if self.pad_size and self.padding != "excluded" else least
+        return max(least[0], height), max(least[1], width)
+
+    def _on_canvas(self, pixels: Tensor) -> Tensor:
+        height, width = canvas = self.canvas_for((pixels.shape[2], pixels.shape[3]))
+        if canvas == pixels.shape[2:]:
+            return pixels
+        return nn.functional.pad(pixels, (0, width - pixels.shape[3], 0, height - pixels.shape[2]))
+
+    def _by_class_and_image(self, predictions: Predictions, canvas: Size, sizes: Sequence[Size]) -> Predictions:
+        """From the rows of the class head, and from boxes that may be fractions of the canvas."""
+        logits = best_of_each_class(predictions.logits, first_rows(self.stock.config))
+        predictions = replace(predictions, logits=logits)
+        if self.padding == "excluded" or all(size == canvas for size in sizes):
+            return predictions
+        factors = torch.tensor([[canvas[1] / width, canvas[0] / height] * 2 for height, width in sizes])
+        return predictions.stretched(factors.to(logits.device, non_blocking=True)[:, None])
 
     @property
     def threshold(self) -> float:

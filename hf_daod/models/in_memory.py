@@ -6,14 +6,15 @@ from typing import Any
 import transformers
 
 from hf_daod.core.errors import UserError
+from hf_daod.models.adapters import merge_adapters, without_wrapper
 from hf_daod.models.predict_only.zero_shot import ZERO_SHOT
 
 
 def stock_of(model: Any) -> Any:
-    """The detector itself, also of a pipeline."""
-    stock = model if isinstance(model, transformers.PreTrainedModel) else getattr(model, "model", None)
-    is_detector = any(kind.__name__.endswith("ForObjectDetection") for kind in type(stock).__mro__)
-    if not is_detector or not (stock is model or isinstance(model, transformers.Pipeline)):
+    """The detector itself, also of a pipeline or inside a wrapper."""
+    stock = model.model if isinstance(model, transformers.Pipeline) else model
+    stock = without_wrapper(getattr(stock, "_orig_mod", stock))  # that of torch.compile
+    if not any(kind.__name__.endswith("ForObjectDetection") for kind in type(stock).__mro__):
         raise UserError(
             f"The model can't be of the type {type(model).__name__}. Give a folder, a Hub id, an hf_daod.Predictor, "
             "or an object detector of transformers or its pipeline."
@@ -23,7 +24,7 @@ def stock_of(model: Any) -> Any:
 
 def own_copy(stock: Any) -> Any:
     """In float32 and in evaluation mode."""
-    return copy.deepcopy(stock).float().eval().requires_grad_(False)
+    return merge_adapters(copy.deepcopy(stock).float()).eval().requires_grad_(False)
 
 
 def processor_of(model: Any, given: Any) -> Any:

@@ -1,74 +1,52 @@
 """Stock transformers folders: config, safetensors and processor."""
 
-import os
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from huggingface_hub.errors import HFValidationError
-from huggingface_hub.utils import httpx
 from PIL.Image import Resampling
-from safetensors import SafetensorError
 from transformers import CONFIG_MAPPING, AutoModelForObjectDetection, PreTrainedConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_OBJECT_DETECTION_MAPPING_NAMES
-from transformers.utils import cached_file
 
 from hf_daod.core.errors import UserError
 from hf_daod.core.records import PLACEHOLDER
-from hf_daod.models import runtime
+from hf_daod.models import adapters, runtime
 from hf_daod.models.detector import Detector, Execution
 from hf_daod.models.families.catalog import FAMILIES, as_detector, family_of
 from hf_daod.models.in_memory import own_copy, processor_of, stock_of
+from hf_daod.models.locations import (
+    CONFIG,
+    explaining_failure,
+    file_in,
+    is_location,
+    model_folder,
+    processor_folder,
+    require_model,
+)
 from hf_daod.models.parts.class_heads import class_names
 from hf_daod.models.predict_only.stock_detector import StockDetector, title_of
 from hf_daod.models.predict_only.zero_shot import ZERO_SHOT
-from hf_daod.models.preprocessing import Preprocessing
+from hf_daod.models.preprocessing import PAPER_SIZE, Preprocessing
 from hf_daod_kernels import Backend
 from hf_daod_kernels.integration import attention_blocks, use_fast_attention
 
 _WITHOUT_ANTIALIASING = "RfDetrImageProcessor"
 _NO_REMOTE_CODE = {"trust_remote_code": False}
+_WRAPPERS = {r"^(?:_orig_mod\.|module\.)+": ""}  # what torch.compile and DDP put before the names of weights
+_TILE = "detection_tile"  # in config.json
 _TEXT_FINDERS = "pp_ocr"  # transformers lists these types as detectors, but they give a map of where text is
 
 
-def model_folder(location: str | Path) -> str:
-    """A run's output folder stands for its model."""
-    location = os.path.expanduser(location)
-    return str(Path(location, "model")) if Path(location, "model", "config.json").is_file() else location
-
-
-@contextmanager
-def explaining_failure(location: str, flag: str = "--model") -> Iterator[None]:
-    try:
-        yield
-    except (OSError, ValueError, RuntimeError, SafetensorError, HFValidationError, httpx.HTTPError) as error:
-        raise UserError(
-            f"Could not load {flag} {location}: {error}\n"
-            "Check the path or id. For a private or gated repository, run `hf auth login`."
-        ) from error
-
-
 def read_settings(location: str | Path, flag: str = "--model") -> dict[str, Any]:
-    """The content of a model's config.json."""
-    location = model_folder(location)
-    is_path = Path(location).exists() or location.count("/") != 1 or location.startswith((".", "/", "~"))
-    if Path(location).suffix.lower() in (".pt", ".pth") and not Path(location).is_dir():
-        raise UserError(
-            f"{flag} {location} is a PyTorch checkpoint, not a transformers model. An Ultralytics model can't be "
-            "loaded, but it can teach: let it write its predictions on the target images with `yolo predict "
-            "save_txt=True save_conf=True`, and give that folder as --pseudo_labels. "
-            "For a checkpoint of the papers' released code, run `hf-daod convert` first."
-        )
-    if is_path and not Path(location, "config.json").is_file():
-        raise UserError(
-            f"{flag} {location} is neither a folder with a config.json nor a Hub id of the form ORG/NAME. "
-            "For a checkpoint of the papers' released code, run `hf-daod convert` first."
-        )
+    """The content of a model's config.json. An adapter without one has its base model's."""
+    require_model(location := model_folder(location), flag)
     with explaining_failure(location, flag):
-        return PreTrainedConfig.get_config_dict(location)[0]
+        base = None if file_in(location, CONFIG) else adapters.base_of(location, flag)
+        return PreTrainedConfig.get_config_dict(location)[0] if base is None else read_settings(base, flag)
 
 
 def _detector_settings(location: str | Path, flag: str = "--model") -> dict[str, Any]:
@@ -97,14 +75,14 @@ def family_at(location: str | Path) -> type[Detector]:
 
 
 def preprocessing_of(processor: Any, location: str) -> Preprocessing:
-    size = {key: value for key, value in dict(processor.size).items() if value}
-    if not processor.do_resize or len(size) != 2:
-        raise UserError(f"The processor of {location} sets no image size. Turn on do_resize, with both sides in size.")
+    size = {key: value for key, value in dict(processor.size or {}).items() if value}
+    if processor.do_resize and len(size) != 2:
+        raise UserError(f"The processor of {location} sets no image size. Give both sides in its size.")
     mean = processor.image_mean if processor.do_normalize else (0.0,) * 3
     deviation = processor.image_std if processor.do_normalize else (1.0,) * 3
     unit = 255 * (processor.rescale_factor if processor.do_rescale else 1)  # what a white pixel is scaled to
     return Preprocessing(
-        size,
+        size if len(size) == 2 else PAPER_SIZE,
         tuple(m / unit for m in mean),
         tuple(d / unit for d in deviation),
         Resampling.BILINEAR if processor.resample is None else Resampling(processor.resample),
@@ -112,19 +90,30 @@ def preprocessing_of(processor: Any, location: str) -> Preprocessing:
         (processor.pad_size["height"], processor.pad_size["width"])
         if processor.do_pad and processor.pad_size
         else None,
+        bool(processor.do_resize),
     )
 
 
-def _family_processor(location: str, family: type[Detector]) -> Any:
-    """A model without a processor gets its family's defaults."""
+def _family_processor(location: str, family: type[Detector], is_needed: bool = True) -> Any:
+    """Where the user has given the image size, the family's defaults can stand in for the rest."""
     kind = getattr(transformers, family.processor)
-    names = ("preprocessor_config.json", "processor_config.json")
-    has_own = any(cached_file(location, name, _raise_exceptions_for_missing_entries=False) for name in names)
-    return kind.from_pretrained(location) if has_own else kind()
+    if (folder := processor_folder(location)) is None and is_needed:
+        raise UserError(
+            f"{location} has no preprocessor_config.json, so the image size that it was trained at is unknown. Save "
+            "there the processor that it was trained with, or a new one with that size:\n"
+            f'python -c "import sys, transformers; transformers.{family.processor}(size={dict(kind().size)})'
+            '.save_pretrained(sys.argv[1])" FOLDER\nA recipe also takes the size as --image_size.'
+        )
+    return kind() if folder is None else kind.from_pretrained(folder)
 
 
-def load_preprocessing(location: str) -> Preprocessing:
-    return preprocessing_of(_family_processor(location, family_at(location)), location)
+def load_preprocessing(location: str, needs_processor: bool = True) -> Preprocessing:
+    processor = _family_processor(location, family_at(location), needs_processor)
+    return replace(preprocessing_of(processor, location), tile=recorded_tile(location))
+
+
+def recorded_tile(location: str | Path) -> int | None:
+    return read_settings(location).get(_TILE)
 
 
 def _config(settings: dict[str, Any]) -> Any:
@@ -139,8 +128,15 @@ def _config(settings: dict[str, Any]) -> Any:
 def load_weights(kind: Any, location: str, config: Any, flag: str = "--model") -> Any:
     """A stock model in float32, whole and finite. `kind` is one of transformers' automatic classes."""
     options = {"dtype": torch.float32, "use_kernels": False, "ignore_mismatched_sizes": True, **_NO_REMOTE_CODE}
-    with runtime.quiet_transformers():  # it would list each spare weight, as published checkpoints have
-        stock, report = kind.from_pretrained(location, config=config, output_loading_info=True, **options)
+    has_adapter = adapters.base_of(location, flag) is not None
+    # It would list each spare weight, as published checkpoints have.
+    with runtime.quiet_transformers(), adapters.without_embeddings() if has_adapter else nullcontext():
+        stock, report = kind.from_pretrained(
+            location, config=config, output_loading_info=True, key_mapping=_WRAPPERS, **options
+        )
+    if has_adapter:
+        adapters.require_whole(report, location, flag)
+        adapters.merge_adapters(stock)
     if missing := sorted({*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])}):
         raise UserError(
             f"{flag} {location} lacks {len(missing)} of the weights that its config.json describes, "
@@ -151,19 +147,23 @@ def load_weights(kind: Any, location: str, config: Any, flag: str = "--model") -
     return stock
 
 
-def load_model(location: str | Path) -> tuple[Any, Preprocessing]:
+def load_model(location: str | Path, needs_processor: bool = True) -> tuple[Any, Preprocessing]:
     """The stock model in a folder or on the Hub, in float32, and its processor's settings."""
     location = model_folder(location)
     stock = _load_stock(location, _trainable_type(location), "--model")
     with explaining_failure(location):
-        return stock, load_preprocessing(location)
+        return stock, load_preprocessing(location, needs_processor)
 
 
 def load_detector(
-    location: str | Path, dropout: float = 0.0, from_scratch: bool = False, execution: Execution = Execution()
+    location: str | Path,
+    dropout: float = 0.0,
+    from_scratch: bool = False,
+    execution: Execution = Execution(),
+    needs_processor: bool = True,
 ) -> tuple[Detector, Preprocessing]:
     """On the host, in evaluation mode."""
-    stock, preprocessing = load_model(location)
+    stock, preprocessing = load_model(location, needs_processor)
     detector = as_detector(stock, dropout, from_scratch, execution)
     detector.prepare_for(preprocessing)
     return detector.eval(), preprocessing
@@ -173,8 +173,11 @@ def save_model(stock: Any, preprocessing: Preprocessing, folder: Path) -> None:
     """Write a folder that stock `from_pretrained` and `pipeline` open, and that preprocesses as evaluation does."""
     stock.config.name_or_path = ""  # a local path must not travel with the model
     stock.config.backbone_config.name_or_path = ""
+    if preprocessing.tile != getattr(stock.config, _TILE, None):
+        setattr(stock.config, _TILE, preprocessing.tile)
     stock.save_pretrained(folder)
     settings: dict[str, Any] = {"size": dict(preprocessing.size), "resample": preprocessing.resample}
+    settings["do_resize"] = preprocessing.resizes
     settings["do_normalize"] = (preprocessing.mean, preprocessing.deviation) != ((0,) * 3, (1,) * 3)
     if settings["do_normalize"]:
         settings |= {"image_mean": list(preprocessing.mean), "image_std": list(preprocessing.deviation)}
@@ -184,11 +187,7 @@ def save_model(stock: Any, preprocessing: Preprocessing, folder: Path) -> None:
 
 
 def _model_type(model: Any, flag: str) -> str:
-    return _detector_settings(model, flag)["model_type"] if _is_location(model) else stock_of(model).config.model_type
-
-
-def _is_location(model: Any) -> bool:
-    return isinstance(model, str | os.PathLike)
+    return _detector_settings(model, flag)["model_type"] if is_location(model) else stock_of(model).config.model_type
 
 
 def is_zero_shot(model: Any) -> bool:
@@ -210,7 +209,7 @@ def _load_processor(location: str, kind: str, flag: str) -> Any:
         if kind in FAMILIES:
             return _family_processor(location, family_of(kind))
         loader: Any = transformers.AutoProcessor if kind in ZERO_SHOT else transformers.AutoImageProcessor
-        return loader.from_pretrained(location, **_NO_REMOTE_CODE)
+        return loader.from_pretrained(processor_folder(location) or location, **_NO_REMOTE_CODE)
 
 
 def _for_inference(
@@ -240,7 +239,7 @@ def load_for_inference(
     `model` is a location, or a loaded model or pipeline, which is copied. `processor` is a loaded model's. `classes`
     prompt a zero-shot detector; the others keep their own.
     """
-    given = None if _is_location(model) else stock_of(model)
+    given = None if is_location(model) else stock_of(model)
     if given is None and processor is not None:
         raise UserError("A processor goes with a loaded model. A folder or Hub id has its own.")
     place = runtime.choose_device(str(given.device) if given is not None and device == "auto" else device)
@@ -260,4 +259,4 @@ def load_for_inference(
         processor = _load_processor(location, kind, flag) if processor is None else processor
         detector, preprocessing = _for_inference(stock, processor, prompts, attention, name)
         (detector if isinstance(detector, Detector) else stock).to(place)
-    return detector, preprocessing
+    return detector, replace(preprocessing, tile=getattr(stock.config, _TILE, None))

@@ -14,7 +14,9 @@ from hf_daod.core.errors import UserError
 from hf_daod.core.records import PLACEHOLDER, Dataset, Detections, Frame, Record
 from hf_daod.data.classes import NO_CLASS, ClassMap, MappedDataset, label_table
 from hf_daod.data.cleaning import box_areas
-from hf_daod.inference.predictor import Result, detect, readable_results
+from hf_daod.inference.padding import PaddingTrial
+from hf_daod.inference.predictor import Result, readable_results
+from hf_daod.inference.tiled import detect
 from hf_daod.inference.tta import FAINT, on_common_scale
 from hf_daod.models.preprocessing import Preprocessing
 from hf_daod.pseudo_labels.labelling import Reading, label
@@ -74,6 +76,7 @@ class LabelledTarget(MappedDataset):
 
     def _labels(self, records: list[Record]) -> list[bytes]:
         labeller, preprocessing = self._load()
+        PaddingTrial(labeller, preprocessing).settle(records)
         table = self._table(labeller.classes)
         find = partial(detect, labeller, preprocessing, all_above=labeller.threshold, workers=self._workers)
         results = readable_results(find, records)  # training names and counts the others

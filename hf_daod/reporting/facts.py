@@ -46,9 +46,10 @@ def next_step(summary: Mapping[str, Any]) -> str:
     )
 
 
-def _use_of_labels(labels: Mapping[str, Any]) -> str:
+def _use_of_labels(labels: Mapping[str, Any], is_tiled: bool) -> str:
     uses = "the thresholds" + ", a head of the second opinion, the voters' weights and the judge" * labels["has_head"]
-    return f"the student learnt from all; {labels['boxes']:,} boxes on {labels['images']:,} of them informed {uses}"
+    seen = f"{labels['images']:,} of {'their tiles' if is_tiled else 'them'}"
+    return f"the student learnt from all; {labels['boxes']:,} boxes on {seen} informed {uses}"
 
 
 def old_domain_note(summary: Mapping[str, Any]) -> str:
@@ -102,7 +103,7 @@ def overview(summary: Mapping[str, Any]) -> dict[str, str]:
         rows["Changes to the method"] = ", ".join(changes)
     chosen = summary["stages"][-1]["chosen"]
     if labels := chosen.get("target_labels"):
-        rows["Use of the target labels"] = _use_of_labels(labels)
+        rows["Use of the target labels"] = _use_of_labels(labels, bool(summary["tile"]))
     if chosen.get("norms", "source") != "source" and is_adapted(summary):
         rows["AdaBN"] = f"statistics of the {chosen['norms']} measured on the target"
     if chosen.get("second_opinion", "none") != "none":
@@ -111,6 +112,8 @@ def overview(summary: Mapping[str, Any]) -> dict[str, str]:
         rows["Second opinion in training"] = name if used else f"none: {name} was unavailable"
     if labeller := summary["settings"].get("labeller"):
         rows["Target images model-labelled by"] = labeller
+    if summary["tile"]:
+        rows["Tiles"] = f"larger images are seen as overlapping tiles of {summary['tile']} pixels, also for its scores"
     rows["Detection threshold"] = f"{summary['threshold']:g}"
     if summary["nms"]:
         rows["Duplicates"] = f"removed by non-maximum suppression at an IoU of {summary['nms']:g}, also for its scores"

@@ -9,12 +9,14 @@ import torch
 from hf_daod.core.errors import UserError
 from hf_daod.core.records import Dataset
 from hf_daod.core.run_folder import START, RunFolder
+from hf_daod.inference.padding import PaddingTrial
+from hf_daod.inference.visibility import Visibility
 from hf_daod.models.detector import Execution
 from hf_daod.models.families.catalog import as_detector
 from hf_daod.runs.accelerator import gains_from_bf16, uses_bf16
 from hf_daod.runs.inputs import fingerprints
 from hf_daod.runs.inputs.changes import follow_inputs
-from hf_daod.runs.inputs.datasets import source_classes, taught_classes, usual_image_size, with_classes
+from hf_daod.runs.inputs.datasets import as_trained_on, source_classes, taught_classes, usual_image_size, with_classes
 from hf_daod.runs.inputs.detector import first_detector
 from hf_daod.runs.inputs.mirroring import mirrors_by_answers, mirrors_by_names
 from hf_daod.runs.lengths import epoch_steps
@@ -43,23 +45,32 @@ def _begin(
         recipe, classes or (), recipe.seed, recipe.trains_classes, taught_classes(recipe, datasets)
     )
     last = recipe.plan()[-1]
-    image = usual_image_size(datasets[last.streams[-1]], preprocessing)
-    scale = Scale(steps[last.name], epoch_steps(last, datasets, recipe.batch_size), image)
+    seen = as_trained_on(datasets, preprocessing.tile)
+    image = usual_image_size(seen[last.streams[-1]], preprocessing)
+    scale = Scale(steps[last.name], epoch_steps(last, seen, recipe.batch_size), image)
     record = RunRecord.begin(recipe, steps, scale, detector.classes)
     # What the options can't tell must fail now, or the corrected command would count as another run.
     datasets |= with_classes(recipe, datasets, detector.classes)
+    for role in ("source", "target_labels") if recipe.tile != 0 else ():
+        if role in datasets and (visibility := Visibility.of(datasets[role], preprocessing)).is_blind:
+            raise UserError(f"--{role}: {visibility.notes[0]} To train on the whole images even so, give --tile 0.")
     teachers = [stage.method(detector, preprocessing).survey_options for stage in record.resolve(recipe).plan()]
     for flag in ("pseudo_labels", "labeller"):
         if getattr(recipe, flag) is not None and not any(teachers):
             raise UserError(f"{recipe.name} has no teacher to merge --{flag} with. Use adapt.")
     record.gains_from_bf16 = gains_from_bf16(detector)
     record.mirror = mirrors_by_names(recipe.mirror, detector.classes)
-    if record.mirror and recipe.mirror == "auto" and recipe.model is not None:
-        asked = as_detector(copy.deepcopy(detector.stock), execution=Execution(attention))
+    asks_of_mirror = record.mirror and recipe.mirror == "auto" and recipe.model is not None
+    if asks_of_mirror or not detector.is_padding_known:
+        asked = as_detector(copy.deepcopy(detector.stock), execution=Execution(attention)).to(device).eval()
         asked.prepare_for(preprocessing)
-        familiar = datasets["source" if "source" in datasets else "target"]
-        bf16 = uses_bf16(recipe, device, record.gains_from_bf16)
-        record.mirror = mirrors_by_answers(asked.to(device).eval(), preprocessing, familiar, recipe.seed, bf16)
+        familiar = seen["source" if "source" in datasets else "target"]
+        if not detector.is_padding_known:
+            PaddingTrial(asked, preprocessing).settle(familiar)
+            detector.record_padding(asked.padding)
+        if asks_of_mirror:
+            bf16 = uses_bf16(recipe, device, record.gains_from_bf16)
+            record.mirror = mirrors_by_answers(asked, preprocessing, familiar, recipe.seed, bf16)
     export(detector, preprocessing, folder, folder.stage(START))
     return record
 

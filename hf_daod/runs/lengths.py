@@ -10,6 +10,8 @@ import torch
 from hf_daod import distributed
 from hf_daod.core.errors import UserError, require
 from hf_daod.core.records import Dataset
+from hf_daod.data.tiles import Tiled
+from hf_daod.data.video.facts import expected_images
 from hf_daod.inference.passes import Passes
 from hf_daod.inference.tta import Augmentation
 from hf_daod.method import Method
@@ -24,9 +26,13 @@ _IMAGES_TIMED = 4
 _PASSES_TO_LABEL = 14  # an image, with its share of the survey: larger views and a second opinion cost several each
 
 
+def _epoch_images(dataset: Dataset) -> int | None:
+    return dataset.expected_tiles() if isinstance(dataset, Tiled) else expected_images(dataset)
+
+
 def epoch_steps(stage: Stage, datasets: Mapping[str, Dataset], batch_size: int) -> int | None:
     """An epoch is as long as the smaller of source and target, of those whose length is known."""
-    sizes = [size for stream in set(stage.streams) - {"target_labels"} if (size := datasets[stream].size) is not None]
+    sizes = list(filter(None, (_epoch_images(datasets[own]) for own in set(stage.streams) - {"target_labels"})))
     return max(1, min(sizes) // batch_size) if sizes else None
 
 
@@ -49,7 +55,9 @@ def stage_steps(recipe: RunOptions, datasets: Mapping[str, Dataset]) -> dict[str
 
 def _seconds_for_an_image(detector: Detector, preprocessing: Preprocessing, images: int, bf16: bool) -> float:
     """Of a forward pass. The first one prepares the weights."""
-    pixels = [torch.zeros(3, *preprocessing.resized((3000, 4000)), dtype=torch.uint8)] * images
+    size = (preprocessing.tile, preprocessing.tile) if preprocessing.tile else (3000, 4000)
+    size = size if preprocessing.resizes else (preprocessing.short_side, preprocessing.short_side)
+    pixels = [torch.zeros(3, *preprocessing.resized(size), dtype=torch.uint8)] * images
     for batch in (pixels[:1], pixels):
         started = time.perf_counter()
         Passes(bf16).detect(detector.eval(), batch, preprocessing, Augmentation())

@@ -136,7 +136,7 @@ def _give_ledger(folder: RunFolder) -> None:
 
 def migrated_summary(summary: dict[str, Any]) -> dict[str, Any]:
     """What the terminal shows of a finished run."""
-    return {"further_scores": {}, "keeps_source": False, "gain": None} | summary
+    return {"further_scores": {}, "keeps_source": False, "gain": None, "unseen_objects": []} | summary
 
 
 def migrated_cursor(cursor: Any, dataset: Dataset) -> Any:

@@ -153,7 +153,8 @@ class RunRecord:
         if recipe.name != self.recipe:
             differences = [f"its recipe was {self.recipe} and is now {recipe.name}"]
         planned, wanted = sum(self.steps.values()), sum(steps.values())
-        if wanted < planned:
+        # An epoch's length may have been counted otherwise, and the same command must go on.
+        if wanted < planned and (recipe.steps, recipe.epochs) != (then["steps"], then["epochs"]):
             differences.append(f"it has {planned} steps, and --steps or --epochs now asks for only {wanted}")
         if recipe.separate_shards and self.processes != distributed.world_size():
             differences.append(f"it read --separate_shards on {self.processes} processes, and needs as many")

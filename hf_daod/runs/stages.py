@@ -15,7 +15,7 @@ from hf_daod.core.records import Annotations, Dataset, Detections
 from hf_daod.core.run_folder import LAST, START, RunFolder
 from hf_daod.evaluation.comparison import compare
 from hf_daod.evaluation.scenes import scenes_of
-from hf_daod.evaluation.scoring import score
+from hf_daod.evaluation.scoring import limit_for, score
 from hf_daod.evaluation.tables import as_json
 from hf_daod.inference.validation import truths_and_detections
 from hf_daod.method import Method
@@ -24,6 +24,7 @@ from hf_daod.models.preprocessing import Preprocessing
 from hf_daod.models.storage import load_detector, save_model
 from hf_daod.runs.before_teaching import BeforeTeaching, with_labeller
 from hf_daod.runs.export_choice import ExportChoice
+from hf_daod.runs.inputs.datasets import as_trained_on
 from hf_daod.runs.lengths import tell_length
 from hf_daod.runs.migrations import migrated_checkpoint
 from hf_daod.runs.options import RunOptions
@@ -69,6 +70,14 @@ class Stages:
     datasets: Mapping[str, Dataset]  # with the detector's classes
     accelerator: Any
     bf16: bool
+    tile: int | None = None
+
+    def _as_trained_on(self) -> dict[str, Dataset]:
+        datasets = as_trained_on(self.datasets, self.tile)
+        if "target" in datasets:
+            given = self.recipe, self.record, self.folder, datasets["target"], self.accelerator.device
+            datasets["target"] = with_labeller(*given)
+        return datasets
 
     def result_of(self, stage: str) -> Path:
         return self.folder.model if stage == list(self.record.steps)[-1] else self.folder.stage(stage)
@@ -80,11 +89,15 @@ class Stages:
         detector, preprocessing = load_detector(self.result_of(stage), dropout, from_scratch, execution)
         return detector.to(self.accelerator.device), preprocessing
 
+    @property
+    def _scoring(self) -> tuple[Sequence[str], Sequence[str] | None, int | None]:
+        return self.record.classes, self.recipe.score_classes, limit_for(bool(self.tile))
+
     def _gain(self, truths: Sequence[Annotations], found: Sequence[Detections]) -> dict[str, Any] | None:
         """On --val, over the detector that the run's is compared with."""
         if (before := stage_before(self.recipe, self.record)) is None:
             return None
-        val, classes = self.datasets["val"], (self.record.classes, self.recipe.score_classes)
+        val, classes = self.datasets["val"], self._scoring
         _, earlier = truths_and_detections(*self.load(before), val)
         return distributed.on_main(lambda: compare(truths, found, earlier, scenes_of(val, val.size), *classes))
 
@@ -93,7 +106,7 @@ class Stages:
         scores = {}
         for role in (role for role in self.datasets if role.startswith("val")):
             truths, found = truths_and_detections(*self.load(stage), self.datasets[role])
-            scores[role] = as_json(score(truths, found, self.record.classes, self.recipe.score_classes))
+            scores[role] = as_json(score(truths, found, *self._scoring))
             if role == "val" and stage == list(self.record.steps)[-1]:
                 facts["gain"] = self._gain(truths, found)
         facts["further_scores"] = {role: own for role, own in scores.items() if role != "val"}
@@ -137,7 +150,14 @@ class Stages:
         write(detector, self.result_of(stage))
         return selection
 
-    def _train(self, stage: Stage, previous: str, checkpoints: Checkpoints, checkpoint: Checkpoint | None) -> None:
+    def _train(
+        self,
+        stage: Stage,
+        previous: str,
+        datasets: Mapping[str, Dataset],
+        checkpoints: Checkpoints,
+        checkpoint: Checkpoint | None,
+    ) -> None:
         recipe, record, device = self.recipe, self.record, self.accelerator.device
         first = record.steps_before(stage.name)
         from_scratch = previous == START and recipe.model is None and not recipe.detector.pretrained
@@ -154,11 +174,11 @@ class Stages:
         if checkpoint is None:
             images = record.steps[stage.name] * recipe.batch_size
             labels = method.survey_options is not None and method.survey_options.tta
-            labelled = min(images, self.datasets["target"].size or images) if labels else 0
+            labelled = min(images, datasets["target"].size or images) if labels else 0
             tell_length(stage.name, method, preprocessing, images, labelled, recipe.batch_size, self.bf16)
         survey, selector, selects = None, None, recipe.select == "auto" and stage.name == list(record.steps)[-1]
         if "target" in stage.streams:
-            read = {stream: self.datasets[stream] for stream in stage.streams}
+            read = {stream: datasets[stream] for stream in stage.streams}
             preparation = BeforeTeaching(
                 recipe, record, self.folder, stage.name, read, method, self._source, preprocessing, self.bf16, workers
             )
@@ -180,7 +200,7 @@ class Stages:
         trainer = Trainer(
             Learner(self.accelerator, method, recipe.optimizer, self.bf16),
             Loader(
-                {stream: self.datasets[stream] for stream in method.views},
+                {stream: datasets[stream] for stream in method.views},
                 {stream: replace(view, mirror=view.mirror and record.mirror) for stream, view in method.views.items()},
                 preprocessing,
                 recipe.batch_size,
@@ -213,9 +233,7 @@ class Stages:
 
     @explaining_memory()
     def run(self) -> None:
-        if "target" in self.datasets:
-            given = self.recipe, self.record, self.folder, self.datasets["target"], self.accelerator.device
-            self.datasets = {**self.datasets, "target": with_labeller(*given)}
+        datasets = self._as_trained_on()
         if START not in self.record.results:
             self._conclude(START, journal_length=0, incidents=asdict(Incidents()))
         for name, facts in list(self.record.results.items()):
@@ -227,6 +245,6 @@ class Stages:
             if stage.name not in self.record.results:
                 latest = distributed.on_main(checkpoints.latest)
                 own = latest if latest and latest.state["stage"] == stage.name else None
-                self._train(stage, previous, checkpoints, own)
+                self._train(stage, previous, datasets, checkpoints, own)
                 self.accelerator.free_memory()
             previous = stage.name

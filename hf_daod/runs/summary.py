@@ -9,6 +9,7 @@ from typing import Any
 from hf_daod.core.records import Dataset
 from hf_daod.core.run_folder import START
 from hf_daod.data.cleaning import FILES_NAMED
+from hf_daod.data.video.facts import expected_images
 from hf_daod.models.creation import PAPER_BACKBONE
 from hf_daod.models.detector import Detector
 from hf_daod.runs.options import LOCATIONS, RunOptions
@@ -39,7 +40,7 @@ def _described(dataset: Dataset) -> dict[str, Any]:
     return {
         "name": dataset.name,
         "format": dataset.format,
-        "images": dataset.size,
+        "images": expected_images(dataset),
         "problems": dict(dataset.problems),
         "problem_files": {problem: list(names) for problem, names in dataset.problem_files.items()},
     }
@@ -91,6 +92,7 @@ def summarise(
         },
         "threshold": export.threshold,
         "nms": export.nms,
+        "padding": export.padding if export.pad_size else "excluded",
         "steps": sum(stage["steps"] for stage in stages),
         "scores": {"before": record.results[before].get("scores") if before else None, "after": last.get("scores")},
         "gain": last.get("gain"),

@@ -14,7 +14,8 @@ from hf_daod.batches.views import Sample, View, make_sample
 from hf_daod.core.errors import require
 from hf_daod.core.records import Annotations, Dataset
 from hf_daod.data.images.decoding import image_size
-from hf_daod.evaluation.scoring import precision_recall, score
+from hf_daod.data.tiles import with_tiles
+from hf_daod.evaluation.scoring import limit_for, precision_recall, score
 from hf_daod.inference.validation import truths_and_detections
 from hf_daod.method import Method
 from hf_daod.models.preprocessing import Preprocessing
@@ -48,8 +49,9 @@ class Validation(Check):
     @cached_property
     def _examples(self) -> list[tuple[Sample, Annotations | None, tuple[int, int]]]:
         """This process's share of some images, each without its labels, then with them and its width and height."""
-        stride = max(1, (self.dataset.size or 0) // _IMAGES_TO_LABEL)
-        records = list(itertools.islice(self.dataset, 0, stride * _IMAGES_TO_LABEL, stride))
+        dataset = with_tiles(self.dataset, self.preprocessing.tile)
+        stride = max(1, (dataset.size or 0) // _IMAGES_TO_LABEL)
+        records = list(itertools.islice(dataset, 0, stride * _IMAGES_TO_LABEL, stride))
         return [
             (
                 make_sample(replace(own, annotations=None), View(mirror=False), self.preprocessing, 0),
@@ -76,6 +78,7 @@ class Validation(Check):
         # Before the first step, only AdaBN can have changed the detector that was scored already.
         if not (is_last or (every and done % every == 0 and (done or method.survey_options))):
             return {}
+        limit = limit_for(bool(self.preprocessing.tile))
         detectors = {"student": method.student}
         if method.exported is not method.student:
             detectors = (detectors if self.options.evaluate_student else {}) | {"teacher": method.exported}
@@ -83,7 +86,7 @@ class Validation(Check):
             truths, found = truths_and_detections(detector.eval(), self.preprocessing, self.dataset, cancelled)
             if not truths:
                 return {}
-            values[f"val/{role}_AP50"] = score(truths, found, detector.classes, self.score_classes).AP50
+            values[f"val/{role}_AP50"] = score(truths, found, detector.classes, self.score_classes, limit).AP50
         if method.pseudo_labels is not None and not self.has_external:
             values |= self._label_quality(method.pseudo_labels)
         return values

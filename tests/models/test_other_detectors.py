@@ -10,7 +10,7 @@ from PIL import Image
 import hf_daod
 from hf_daod import UserError
 from hf_daod.core.records import Record
-from hf_daod.inference.predictor import detect
+from hf_daod.inference.tiled import detect
 from hf_daod.models.storage import load_for_inference, load_model
 from hf_daod_kernels.integration import FastAttention
 from tests.models.other_detectors import write_other

@@ -8,7 +8,15 @@ from functools import cache
 from itertools import chain
 
 from hf_daod.core.errors import UserError
-from hf_daod.data.files.kinds import UNLISTED, UNUSED_LABELS, looks_like_labels, suffix_of, unread_media
+from hf_daod.data.files.kinds import (
+    OTHER_FILES,
+    UNLISTED,
+    UNUSED_LABELS,
+    looks_like_labels,
+    other_files,
+    suffix_of,
+    unread_media,
+)
 from hf_daod.data.files.tree import Tree, files_by_folder, folder_of, stem_of
 from hf_daod.data.formats.folder import without_by_products
 from hf_daod.data.images.decoding import IMAGE_SUFFIXES
@@ -23,7 +31,9 @@ _LEAST_IN_A_FOLDER = 3  # images without labels; fewer may be previews
 class Account:
     """`listings` are the chosen splits before any filter, and `others` read the rest. `labels` says if those count."""
 
-    def __init__(self, tree: Tree, listings: Mapping[str, Listing], others: Readers, labels: bool) -> None:
+    def __init__(
+        self, tree: Tree, listings: Mapping[str, Listing], others: Readers, labels: bool, is_bare: bool
+    ) -> None:
         self._tree, self._listings, self._others = tree, listings, others
         self._images = [path for listing in listings.values() for path in listing.paths]
         self._own_files = [file for listing in listings.values() for file in listing.own_files]
@@ -47,6 +57,8 @@ class Account:
             theirs = self._images_of_others()
             images, unused_labels = [path for path in images if path not in theirs], self._apart(unused_labels, theirs)
         found = {UNLISTED: images, UNUSED_LABELS: unused_labels, **unread_media(rest)}
+        unread = [] if tree.is_file else other_files(rest, may_be_labels=not is_bare)
+        found[OTHER_FILES] = sorted(set(unread).difference(unused_labels))
         self.unused = {problem: files for problem, files in found.items() if files}
 
     def lost_labels(self) -> str | None:

@@ -15,7 +15,7 @@ import numpy as np
 logger = logging.getLogger(__name__)
 
 Arrays = dict[str, np.ndarray]
-_VERSION = 1  # raised whenever a reader derives something else from the same files
+_VERSION = 2  # raised whenever a reader derives something else from the same files
 
 
 def cache_folder() -> Path:
@@ -59,4 +59,5 @@ def _store(entry: Path, arrays: dict[str, Any]) -> None:
     with tempfile.TemporaryDirectory(dir=entry.parent) as scratch:
         draft = Path(scratch, entry.name)
         np.savez(draft, **arrays)
+        draft.chmod(0o600)  # it may hold thumbnails of private images
         draft.replace(entry)

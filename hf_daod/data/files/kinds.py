@@ -5,13 +5,15 @@ from collections.abc import Iterable
 
 from hf_daod.core.grouping import grouped
 from hf_daod.data.files.label_files import read_head
-from hf_daod.data.images.decoding import OTHER_IMAGE_SUFFIXES, is_visible
+from hf_daod.data.images.decoding import IMAGE_SUFFIXES, OTHER_IMAGE_SUFFIXES, is_visible
 
 UNLISTED = "images that no label file or split lists, left out"
 UNUSED_LABELS = "label files without an image here, or in another format, left out"
 OTHER_IMAGES = "images in a format that isn't read, such as HEIC, left out until converted to JPEG or PNG"
 VIDEOS = "videos, left out unless given by themselves or in a folder without labels"
 UNREADABLE_VIDEOS = "videos that give no frame, such as sound alone or an MP4 file without its index, left out"
+OTHER_FILES = "other files, left out. An image or a video needs a usual suffix, and an archive must be unpacked"
+SEVERAL_PAGES = "animations and stacks, of which only the first picture is read until they are saved as several"
 VIDEO = "video"  # as a format
 
 SCORE = re.compile(rb'"score"\s*:\s*0\.\d')  # which detections have, and labels don't
@@ -19,7 +21,9 @@ SCORE = re.compile(rb'"score"\s*:\s*0\.\d')  # which detections have, and labels
 _VIDEO_SUFFIXES = (
     *(".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm", ".wmv", ".flv", ".mpg", ".mpeg"),
     *(".ts", ".mts", ".m2ts", ".3gp", ".ogv", ".mxf", ".asf", ".h264", ".264", ".h265", ".265", ".hevc", ".mjpeg"),
+    *(".mjpg", ".dav", ".mod", ".tod", ".vob", ".m2v", ".m2t", ".dv", ".f4v", ".3g2", ".divx", ".y4m", ".ivf", ".nut"),
 )
+_NOTES = re.compile(r"readme|licen[cs]e|copying|thumbs\.db|desktop\.ini", re.IGNORECASE)
 _JSON = re.compile(
     rb'"(images|annotations|shapes|regions|objects|detections|labels|result)"\s*:\s*\[\s*\{'
     rb'|"(bbox|box2d|bounding_?[bB]ox|imagePath|shape_attributes|xmin)"\s*:'
@@ -31,6 +35,7 @@ _LABEL_CONTENT = {
     ".json": _JSON,
     ".jsonl": _JSON,
 }
+_OF_A_FORMAT = (*_LABEL_CONTENT, ".yaml", ".yml", ".names", ".data", ".labels", ".cache")
 
 
 def is_video_name(path: str) -> bool:
@@ -42,6 +47,13 @@ def unread_media(paths: Iterable[str]) -> dict[str, list[str]]:
     media = (path for path in paths if path.lower().endswith(OTHER_IMAGE_SUFFIXES + _VIDEO_SUFFIXES))
     visible = (path for path in media if path.startswith("/") or is_visible(path))  # a folder's walk skips the hidden
     return grouped((VIDEOS if is_video_name(path) else OTHER_IMAGES, path) for path in visible)
+
+
+def other_files(paths: Iterable[str], may_be_labels: bool) -> list[str]:
+    """Those that are no images or videos. Notes aren't data, and a format's own settings and lists are its affair."""
+    known = IMAGE_SUFFIXES + OTHER_IMAGE_SUFFIXES + _VIDEO_SUFFIXES + _OF_A_FORMAT * may_be_labels
+    others = (path for path in paths if not path.lower().endswith(known))
+    return [path for path in others if not _NOTES.match(path.rpartition("/")[2])]
 
 
 def suffix_of(path: str) -> str:

@@ -4,7 +4,7 @@ import msgspec
 
 from hf_daod.core.errors import UserError
 from hf_daod.data.cleaning import describe_problem
-from hf_daod.data.files.kinds import unread_media
+from hf_daod.data.files.kinds import OTHER_FILES, other_files, unread_media
 from hf_daod.data.files.label_files import read_json
 from hf_daod.data.files.tree import Tree
 from hf_daod.data.formats import bdd100k, cityscapes, coco, cvat, folder, imagefolder, kitti, labelme, voc
@@ -47,7 +47,8 @@ def recognise(tree: Tree, options: DataOptions, labels: bool) -> tuple[str, Read
         read_json(tree.location, msgspec.Raw, "JSON")  # names the line, if damage hides the format
     media = "".join(
         f" It holds {describe_problem(problem, len(files), [tree.name_of(files[0])])}."
-        for problem, files in unread_media(tree.files).items()
+        for problem, files in (unread_media(tree.files) | {OTHER_FILES: other_files(tree.files, False)}).items()
+        if files
     )
     raise UserError(
         f"Found no data in {tree.location}.{media} Looked for images ({', '.join(IMAGE_SUFFIXES)}), for videos "

@@ -3,6 +3,7 @@
 import io
 import os
 import struct
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,7 +16,7 @@ from hf_daod.core.errors import UserError
 from hf_daod.core.records import Frame, Record
 from hf_daod.data.images.pixels import deep_colour_layout, to_rgb
 
-MAX_PIXELS = 80_000_000  # below the size at which Pillow starts to warn
+MAX_PIXELS = 500_000_000  # which take 2 GB, and twice that while they are turned or converted
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif", ".avif", ".ppm", ".pgm")
 OTHER_IMAGE_SUFFIXES = (
     *(".heic", ".heif", ".hif", ".jxl", ".jp2", ".j2k", ".jpe", ".mpo", ".tga", ".pnm", ".pbm", ".pfm", ".psd"),
@@ -86,7 +87,7 @@ def decode(record: Record, least_side: int | None = None) -> Image.Image:
 
 def as_held(image: Image.Image, name: str) -> Image.Image | bytes:
     """A caller's image as `Record.image` takes it, so that it decodes as its file would."""
-    with _explaining_damage(name):
+    with large_images, _explaining_damage(name):
         _check_size(image)
         if not image.width * image.height:
             raise ValueError("it has no pixels")
@@ -130,6 +131,16 @@ def read_header(source: str | Path | bytes, name: str) -> tuple[int, int, int]:
     return width, height, orientation
 
 
+def has_several_pages(path: str) -> bool:
+    """A TIFF's smaller pages are previews of the first."""
+    with _opened(path, path) as (image, _):
+        if not getattr(image, "is_animated", False):
+            return False
+        size = image.size
+        image.seek(1)
+        return image.size == size
+
+
 def read_values(path: str) -> np.ndarray:
     """(height, width): the numbers that a mask stores."""
     with _opened(path, path) as (image, _):
@@ -146,10 +157,36 @@ def image_content(record: Record) -> Path | bytes:
 
 @contextmanager
 def _opened(source: str | Path | bytes, name: str) -> Iterator[tuple[ImageFile.ImageFile, IO[bytes]]]:
-    with _explaining_damage(name), io.BytesIO(source) if isinstance(source, bytes) else open(source, "rb") as file:
+    with (
+        large_images,
+        _explaining_damage(name),
+        io.BytesIO(source) if isinstance(source, bytes) else open(source, "rb") as file,
+    ):
         image = _identify(file, name)
         _check_size(image)
         yield image, file
+
+
+class _LargeImages:
+    """`MAX_PIXELS` stands in for Pillow's lower limit while any thread reads for us. Otherwise the caller's holds."""
+
+    def __init__(self) -> None:
+        self._lock, self._readers, self._own = threading.Lock(), 0, Image.MAX_IMAGE_PIXELS
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._readers:
+                self._own, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, None
+            self._readers += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._readers -= 1
+            if not self._readers:
+                Image.MAX_IMAGE_PIXELS = self._own
+
+
+large_images = _LargeImages()
 
 
 def _check_size(image: Image.Image) -> None:
@@ -163,7 +200,7 @@ def _explaining_damage(name: str) -> Iterator[None]:
         yield
     except Image.DecompressionBombError:
         raise OversizedImage(
-            f"The image {name} is past the limit of {MAX_PIXELS:,} pixels. Shrink it or cut it into tiles."
+            f"The image {name} is past the limit of {MAX_PIXELS:,} pixels. Shrink it, or cut it into parts."
         ) from None
     except _DAMAGE as error:
         reason = getattr(error, "strerror", None) or error

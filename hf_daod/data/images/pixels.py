@@ -8,6 +8,7 @@ from PIL import Image
 
 _OUTLIERS = 0.02  # of the distinct values, at each end. So a border or a no-data value counts once, whatever its area.
 _ENOUGH_CONTRAST = 0.25  # of the range from black to white
+_ROWS_AT_A_TIME = 256
 _DEEP_COLOUR = re.compile(r"RGB[AX]?;16[BLN]")  # Pillow's names for 16 bits a band, by byte order
 
 
@@ -54,15 +55,26 @@ def shared_pixels(image: Image.Image) -> np.ndarray:
     return pa.array(image).values.to_numpy().reshape(image.height, image.width, 4)
 
 
-def _eight_bits(values: np.ndarray) -> Image.Image:
-    """On the scale of their type where that shows them well, and else stretched from black to white."""
-    levels = np.unique(values[np.isfinite(values)])
+def stretch_of(values: np.ndarray) -> tuple[float, float]:
+    """The values that become black and white: those of their type, if that scale shows them well."""
+    levels = np.unique(values[np.isfinite(values)] if values.dtype.kind == "f" else values)
     low, high = np.quantile(levels if len(levels) else [0], (_OUTLIERS, 1 - _OUTLIERS), method="nearest").tolist()
     white = 65535 if values.dtype.kind != "f" else 1 if high <= 1 else 255
-    if low == high or (low >= 0 and high <= white and high - low > _ENOUGH_CONTRAST * white):
-        low, high = 0, white
-    fractions = (np.nan_to_num(values.astype(np.float64), nan=low).clip(low, high) - low) / (high - low)
-    return Image.fromarray((255 * fractions).round().astype(np.uint8))
+    shows_well = low >= 0 and high <= white and high - low > _ENOUGH_CONTRAST * white
+    return (0, white) if low == high or shows_well else (low, high)
+
+
+def stretched(values: np.ndarray, low: float, high: float) -> np.ndarray:
+    """As uint8. A few rows at a time, since floats of a large image would fill the memory."""
+    result = np.empty(values.shape, np.uint8)
+    for rows in (slice(top, top + _ROWS_AT_A_TIME) for top in range(0, len(values), _ROWS_AT_A_TIME)):
+        fractions = (np.nan_to_num(values[rows].astype(np.float64), nan=low).clip(low, high) - low) / (high - low)
+        result[rows] = (255 * fractions).round()
+    return result
+
+
+def _eight_bits(values: np.ndarray) -> Image.Image:
+    return Image.fromarray(stretched(values, *stretch_of(values)))
 
 
 def _low_bytes(file: IO[bytes], layout: str) -> np.ndarray:

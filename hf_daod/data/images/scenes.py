@@ -18,12 +18,13 @@ _SIDE = 24  # pixels of a thumbnail
 # Correlations of two thumbnails' edges.
 _COPY = 0.98
 _NEXT_FRAME = 0.8  # for neighbours by name
-_COMPARED_AT_A_TIME = 512  # images, each with all others
+_COMPARED_AT_A_TIME = 512  # images, each with all others of its bucket
+_IMAGES_IN_A_BUCKET, _MOST_MISSED = 64, 1e-6  # about; and the chance that two copies share none
 _CACHE_FROM = 200  # images
 # The part of a name that its relatives share: `clip_mp4-0007`, `clip_frame_0007`, `clip/frame0007`, and the name
 # from which Roboflow has made augmented copies.
 _ORIGIN = re.compile(
-    r".*[._](?:mp4|mov|avi|mkv|webm|m4v)(?=[-_#/])|.+(?<![a-z])frames?(?=[-_ ]?\d)|.+(?=\.rf\.[0-9a-f]{32}\.)", re.I
+    r".*[._](?:mp4|mov|avi|mkv|webm|m4v)(?=[-_#/])|.*(?<![a-z])frames?(?=[-_ ]?\d)|.+(?=\.rf\.[0-9a-f]{32}\.)", re.I
 )
 
 
@@ -97,6 +98,23 @@ def _copies(first: Thumbnails, second: Thumbnails) -> Iterator[tuple[int, int]]:
     earliest = {pixels.tobytes(): row for row, pixels in reversed(list(enumerate(second.pixels)))}
     yield from ((row, earliest[key]) for row, own in enumerate(first.pixels) if (key := own.tobytes()) in earliest)
     ours, theirs = _edges(first.pixels), _edges(second.pixels)
-    for start in range(0, len(ours), _COMPARED_AT_A_TIME):
-        alike = ours[start : start + _COMPARED_AT_A_TIME] @ theirs.T > _COPY
-        yield from ((start + row, int(alike[row].argmax())) for row in np.flatnonzero(alike.any(1)).tolist())
+    copies = np.full(len(ours), len(theirs))
+    for rows, columns in _buckets(ours, theirs):
+        others = theirs[columns].T
+        for start in range(0, len(rows), _COMPARED_AT_A_TIME):
+            alike = ours[own := rows[start : start + _COMPARED_AT_A_TIME]] @ others > _COPY
+            copies[own] = np.minimum(copies[own], np.where(alike.any(1), columns[alike.argmax(1)], len(theirs)))
+    yield from ((row, int(copies[row])) for row in np.flatnonzero(copies < len(theirs)).tolist())
+
+
+def _buckets(ours: np.ndarray, theirs: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """The ascending rows of each that lie on the same sides of some random planes. Copies meet in one of the rounds."""
+    bits = max(0, int(np.log2(max(1, min(len(ours), len(theirs))) / _IMAGES_IN_A_BUCKET)))
+    together = (1 - np.arccos(_COPY) / np.pi) ** bits
+    rounds = int(np.log(_MOST_MISSED) / np.log1p(-together)) + 1 if bits else 1
+    for planes in np.random.default_rng(0).standard_normal((rounds, ours.shape[1], bits), np.float32):
+        first, second = (
+            grouped((code, row) for row, code in enumerate(((own @ planes > 0) @ 2 ** np.arange(bits)).tolist()))
+            for own in (ours, theirs)
+        )
+        yield from ((np.array(rows), np.array(second[code])) for code, rows in first.items() if code in second)

@@ -77,13 +77,18 @@ def _undecoded(split: Any) -> Any:
 
 
 def _parts(split: Any) -> int:
-    """After `take`, `skip` or a mix of several streams, the shards together are other rows than the whole."""
+    """The shards together are other rows than the whole after `take`, `skip`, a mix, or a step that counts rows."""
     if isinstance(split, datasets.Dataset):
         return len(split)
     step = split._ex_iterable
-    while hasattr(step, "ex_iterable") and not hasattr(step, "split_when_sharding"):
+    while hasattr(step, "ex_iterable") and not _spans_shards(step):
         step = step.ex_iterable
-    return 1 if hasattr(step, "split_when_sharding") or hasattr(step, "ex_iterables") else split.num_shards
+    return 1 if _spans_shards(step) else split.num_shards
+
+
+def _spans_shards(step: Any) -> bool:
+    counts_rows = any(getattr(step, name, False) for name in ("with_indices", "batched"))
+    return counts_rows or any(hasattr(step, name) for name in ("split_when_sharding", "ex_iterables", "step"))
 
 
 def _download(url: str) -> bytes:

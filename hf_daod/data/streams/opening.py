@@ -2,7 +2,12 @@
 
 import os
 import sys
-from pathlib import Path
+import tarfile
+import zipfile
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, suppress
+from itertools import islice
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 from hf_daod.core.records import Dataset
@@ -11,6 +16,8 @@ from hf_daod.data.images.decoding import is_image_name
 from hf_daod.data.options import DataOptions
 from hf_daod.data.splits import Purpose
 from hf_daod.data.streams.storage.paths import FIFTYONE_INDEX, MOST_PREVIEWS, container_format, is_label_file, walk
+
+_MOST_PACKED_COMPARED = 1000  # images
 
 
 def handles(location: Any) -> bool:
@@ -54,7 +61,7 @@ def _hub_address(location: str | os.PathLike) -> str | None:
 
 def _holds_containers(folder: Path) -> bool:
     """False for images, videos or labels with a stray archive, such as the one that they were unpacked from."""
-    images, tables, archives, label_files = [], [], False, False
+    images, tables, archives, label_files = [], [], [], False
     for path in walk(folder):
         if is_image_name(path) or is_video_name(path):
             images.append(path)
@@ -62,7 +69,8 @@ def _holds_containers(folder: Path) -> bool:
                 return False
         elif container_format(path) in ("parquet", "arrow"):
             tables.append(path)
-        archives |= container_format(path) is not None
+        elif container_format(path):
+            archives.append(path)
         label_files |= is_label_file(path)
 
     def size(paths: list[str]) -> int:
@@ -70,4 +78,19 @@ def _holds_containers(folder: Path) -> bool:
 
     if tables and not (images and label_files):
         return size(tables) >= size(images)
-    return archives and not images and not label_files
+    if not (images or label_files):
+        return bool(archives)
+    # A clone of a Hub dataset has a thumbnail and some notes beside its archives.
+    loose = {PurePosixPath(path).name for path in images}
+    packed = list(islice((name for path in archives for name in _images_in(folder / path)), _MOST_PACKED_COMPARED))
+    return len(packed) > len(loose) and loose.isdisjoint(packed)
+
+
+def _images_in(archive: Path) -> Iterator[str]:
+    """Their names without folders."""
+    with suppress(OSError, zipfile.BadZipFile, tarfile.TarError), ExitStack() as stack:
+        if container_format(archive.name) == "zip":
+            names: Iterable[str] = stack.enter_context(zipfile.ZipFile(archive)).namelist()
+        else:
+            names = (member.name for member in stack.enter_context(tarfile.open(archive)))
+        yield from (PurePosixPath(name).name for name in names if is_image_name(name))

@@ -1,5 +1,6 @@
 """What all streamed layouts share: rows, read a block at a time, and the filter on their attributes."""
 
+import re
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -15,6 +16,12 @@ from hf_daod.data.streams.objects import Objects
 
 if TYPE_CHECKING:  # the stores import fsspec, which a local folder needn't pay for
     from hf_daod.data.streams.storage.stores import Store
+
+OTHER_COLUMNS = (
+    "columns that may hold boxes, left out. Name the one that has both boxes and classes with --objects_column, "
+    "--box_column and --category_column, or join them into one with Dataset.map"
+)
+_BOXES = re.compile(r"box|rect|x_?min", re.IGNORECASE)
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,14 +70,20 @@ class Layout(ABC):
         sizes = [(path, self.store.sizes[path]) for path in self.files]
         return f"{zlib.crc32(ascii(sizes).encode()):08x}"
 
-    def has_objects(self, columns: Sequence[str]) -> bool:
-        """Data may lack the default column of objects, but not one that the user named."""
+    def has_objects(self, columns: Mapping[str, Any] | Sequence[str]) -> bool:
+        """Data may lack the default column of objects, but not one that the user named. A mapping has their types."""
         column = self.options.objects_column
+        if column not in columns and isinstance(columns, Mapping) and (likely := _likely_labels(columns)):
+            self.unused[OTHER_COLUMNS] = likely
         if column not in columns and column != DataOptions.objects_column:
             raise UserError(
                 f"{self.store.location} has no '{column}'. Set `objects_column` to one of: {', '.join(columns)}."
             )
         return column in columns
+
+
+def _likely_labels(features: Mapping[str, Any]) -> list[str]:
+    return [name for name, feature in features.items() if _BOXES.search(f"{name} {feature}")]
 
 
 def own_id(row: Mapping[str, Any]) -> int | str | None:

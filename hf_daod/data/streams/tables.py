@@ -64,7 +64,7 @@ class Table(Layout):
             if not holders:
                 raise UserError(f"--filter: {store.location} has no '{name}'. Its columns are {columns}.")
             self._attributes += holders
-        self.labelled = labels and self.has_objects(list(features))
+        self.labelled = labels and self.has_objects(features)
         self._needed = {self._image, *[options.objects_column] * self.labelled}
         self.declared_classes = self._class_label(features)
 

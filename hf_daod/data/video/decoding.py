@@ -3,7 +3,7 @@
 Decoding starts afresh at each keyframe, so damage doesn't spread past one, and frames between the wanted are spared.
 """
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import ExitStack, suppress
 from itertools import chain, groupby
@@ -27,10 +27,11 @@ def decoded(
     """One for each of the ascending stamps, or None where the file is too damaged to give it."""
     with ExitStack() as stack:
         reader = _Reader(path, timeline, stack, threads)
+        stamp, frame = -np.inf, None
         for key, group in groupby(map(int, stamps), lambda stamp: np.searchsorted(timeline.keys, stamp, "right") - 1):
             wanted = list(group)
-            found = reader.frames(int(key), wanted)
-            stamp, frame = -np.inf, None
+            if not reader.runs_into(int(key)):
+                found, stamp = reader.frames(int(key), wanted), -np.inf
             for own in wanted:
                 while stamp < own:
                     stamp, frame = next(found, (np.inf, None))
@@ -49,6 +50,7 @@ class _Reader:
 
     def __init__(self, path: Path, timeline: Timeline, stack: ExitStack, threads: bool) -> None:
         self._path, self._timeline, self._stack, self._threads = path, timeline, stack, threads
+        self._runs_on = timeline.numbered and bool(timeline.lead_in)
         self._open()
 
     def _open(self) -> None:
@@ -58,6 +60,10 @@ class _Reader:
         codec.thread_type, codec.thread_count = ("AUTO", 0) if self._threads else ("SLICE", 1)
         self._read_on()
         self._passed = -1  # the number of the last keyframe that was read
+
+    def runs_into(self, key: int) -> bool:
+        """Whether the frames being given go on to this keyframe's, which a new start would have to go back for."""
+        return self._runs_on and self._passed >= max(0, key - self._timeline.lead_in)
 
     def _read_on(self) -> None:
         """From the file's present place."""
@@ -104,11 +110,28 @@ class _Reader:
         start, self._passed = int(self._timeline.keys[begin]), key
         self._put_back.appendleft((start, first))
         self._stream.codec_context.flush_buffers()
-        frames = self._decode(self._needed(key, wanted))
-        if self._timeline.numbered:
-            yield from enumerate(frames, start)
+        if self._runs_on:
+            yield from self._counted(self._decode(self._to_the_end()))
+        elif self._timeline.numbered:
+            yield from enumerate(self._decode(self._needed(key, wanted)), start)
         else:
-            yield from ((frame.pts, frame) for frame in frames if frame.pts is not None)
+            yield from ((own.pts, own) for own in self._decode(self._needed(key, wanted)) if own.pts is not None)
+
+    def _key_of(self, stamp: int | None) -> int:
+        return int(np.searchsorted(self._timeline.keys, stamp or 0, "right")) - 1
+
+    def _to_the_end(self) -> Iterator[av.Packet]:
+        """Each is stamped with its number, which the decoder hands on to its frame."""
+        for number, packet in iter(self._next, None):
+            packet.pts, self._passed = number, self._key_of(number)
+            yield packet
+
+    def _counted(self, frames: Iterable[av.VideoFrame]) -> Iterator[tuple[int, av.VideoFrame]]:
+        """Afresh among the packets of each keyframe, so that a lost frame doesn't move all later ones."""
+        counts = Counter[int]()
+        for frame in frames:
+            yield int(self._timeline.keys[key := self._key_of(frame.pts)]) + counts[key], frame
+            counts[key] += 1
 
     def _needed(self, key: int, wanted: list[int]) -> Iterator[av.Packet]:
         """Up to the last wanted packet, if packets and frames correspond."""

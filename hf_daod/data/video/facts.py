@@ -1,16 +1,21 @@
-"""What `inspect` tells of a video."""
+"""What `inspect` and a run tell of a video."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from math import prod
+from statistics import mean
 from typing import TYPE_CHECKING, cast
 
+import numpy as np
+
 from hf_daod.core.records import Dataset
+from hf_daod.data.joining import parts_of
 
 if TYPE_CHECKING:  # it loads FFmpeg
     from hf_daod.data.video.frames import VideoFrames
 
 _QUICK_PIXELS = 2e9  # about 70 seconds of 720p, which decode in a few
+_PLACES_JUDGED = 8
 
 
 def is_quick_to_decode(videos: Sequence[Dataset]) -> bool:
@@ -37,3 +42,15 @@ class VideoFacts:
             "too long to look for still frames and damage" if self.still is None else f"{self.still:,} of them still"
         )
         return f"{self.name}: {self.seconds:,.1f} s, {self.frames:,} frames, {self.sampled:,} sampled; {still}"
+
+
+def expected_images(dataset: Dataset) -> int | None:
+    """Its size without still frames. Past some 80 seconds of video that is an estimate, from places all over it."""
+    videos = [cast("VideoFrames", part) for part in parts_of(dataset) if hasattr(part, "kept_share")]
+    if dataset.size is None or not videos:
+        return dataset.size
+    starts = np.cumsum([0, *(video.size for video in videos)])
+    places = ((np.arange(_PLACES_JUDGED) + 0.5) * starts[-1] / _PLACES_JUDGED).astype(int)
+    owners = np.searchsorted(starts, places, "right") - 1
+    share = mean(videos[owner].kept_share(place - starts[owner]) for owner, place in zip(owners, places, strict=True))
+    return dataset.size - int(starts[-1]) + max(len(videos), round(share * int(starts[-1])))

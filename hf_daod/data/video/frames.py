@@ -6,6 +6,7 @@ from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from statistics import mean
 
 import av
 import numpy as np
@@ -15,7 +16,8 @@ from hf_daod.core.records import Frame, Record
 from hf_daod.data.files.kinds import VIDEO
 from hf_daod.data.images.decoding import MAX_PIXELS, UnreadableImage
 from hf_daod.data.indexed import IndexedDataset
-from hf_daod.data.video.container import UnreadableVideo, opened
+from hf_daod.data.video.colours import Stretch, stretch_for
+from hf_daod.data.video.container import UnreadableVideo, moving_pictures, opened
 from hf_daod.data.video.decoding import decoded, sound
 from hf_daod.data.video.pictures import Display
 from hf_daod.data.video.timeline import Timeline
@@ -24,6 +26,7 @@ logger = logging.getLogger(__name__)
 
 CUT_OFF = "videos that are cut off, read as far as they go"
 DAMAGED = "videos with damage, whose frames may be smeared or missing"
+OTHER_TRACKS = "videos with several picture tracks, of which only the first largest is read until they are saved apart"
 
 _CHANGE = 9  # of 255, in one cell's brightness or colour. Noise and compression stay below it.
 # Frames are judged a stretch at a time, so that a verdict needs only so many seconds decoded.
@@ -38,8 +41,9 @@ class Video:
 
     def __init__(self, path: Path, name: str) -> None:
         self.path, self.name, self.timeline = path, name, Timeline.of(path)
-        with opened(path) as (_, stream):
+        with opened(path) as (container, stream):
             aspect, codec = stream.sample_aspect_ratio, stream.codec_context
+            self.has_other_tracks = len(moving_pictures(container)) > 1
             if codec.width * codec.height > MAX_PIXELS:
                 raise UnreadableVideo(path, f"its frames are past the limit of {MAX_PIXELS:,} pixels")
         stamps = self.timeline.stamps
@@ -50,13 +54,22 @@ class Video:
         if first is None:
             raise UnreadableVideo(path, "none of its first frames can be decoded")
         self.start: int = start  # the stamp of the first frame that can be read
-        self.display = Display.of(first, aspect)
+        self.display = Display.of(first, aspect, self._stretch)
         self.is_damaged = bool(self.timeline.damaged or self.start > stamps[0])
         # Frames that are counted from a keyframe may run out before the last numbers, without any damage.
         self.sure_until = stamps[-1] - _MOST_LEADING_FRAMES * self.timeline.numbered
         later = self.timeline.keys[self.timeline.keys > self.start][:2]
-        if len(later) and not any(map(sound, decoded(path, self.timeline, later))):
+        alone = [sound(frame) for key in later for frame in decoded(path, self.timeline, key[None])]
+        if alone and not any(alone):
             self.timeline = replace(self.timeline, lead_in=1)  # intra refresh, as low-latency cameras use
+        if alone and len(self.timeline.keys) > len(stamps) / 2 and not all(own and own.key_frame for own in alone):
+            self.timeline = replace(self.timeline, keys=self.timeline.keys[:1], lead_in=0)  # a recorder marked them all
+
+    def _stretch(self) -> Stretch | None:
+        """From keyframes all over the video, so that a scene that warms up stays in range."""
+        keys = np.union1d(self.timeline.keys[self.timeline.keys > self.start], [self.start])
+        spread = np.unique(keys[np.linspace(0, len(keys) - 1, _KEYFRAMES_TRIED).round().astype(int)])
+        return stretch_for(filter(None, map(sound, decoded(self.path, self.timeline, spread))))
 
 
 class VideoFrames(IndexedDataset):
@@ -76,6 +89,8 @@ class VideoFrames(IndexedDataset):
         self.still = 0  # frames that the last pass in order dropped
         for problem in [CUT_OFF] * video.timeline.cut_off + [DAMAGED] * video.is_damaged:
             self._note(problem)
+        if video.has_other_tracks:
+            self._note(OTHER_TRACKS)
 
     def __getitem__(self, index: int) -> Record:
         return self._record(index, None)
@@ -97,6 +112,11 @@ class VideoFrames(IndexedDataset):
                 if judged >= own[0]:
                     self._verdicts[judged] = 1 if kept else -1
         return bool(self._verdicts[index] < 0)
+
+    def kept_share(self, index: int) -> float:
+        """Of the frames in this one's stretch."""
+        own = np.flatnonzero(self._stretches == self._stretches[index]).tolist()
+        return 1 - mean(map(self.is_dropped, own)) if self.drops_still else 1
 
     def _judged(self, indices: np.ndarray, threads: bool) -> Iterator[tuple[int, av.VideoFrame | None, bool]]:
         """Each frame, and whether it is kept.
@@ -126,7 +146,7 @@ class VideoFrames(IndexedDataset):
     def _record(self, index: int, frame: av.VideoFrame | None) -> Record:
         time, video = round(float(self._times[index]), 6), self.video
         pixels = partial(self._fetch, index) if frame is None else partial(video.display.show, frame)
-        image = Frame(video.path, video.name, time, pixels)
+        image = Frame(video.path, video.name, time, int(video.timeline.numbers(self._stamps[index])), pixels)
         return Record(f"{video.name}#t={time:.3f}", self._first_id + index, image, None, size=video.display.size)
 
     def _fetch(self, index: int) -> Image.Image:

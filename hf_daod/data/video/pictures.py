@@ -1,17 +1,15 @@
 """A decoded frame as a player shows it."""
 
-import threading
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import lru_cache
-from typing import Any
+from functools import cache
 
 import av
 import numpy as np
-from av.video.reformatter import ColorPrimaries, ColorTrc, VideoReformatter
 from PIL import Image
 
-_HDR = (ColorTrc.SMPTE2084, ColorTrc.ARIB_STD_B67)
-_TO_SDR = {"dst_color_trc": ColorTrc.BT709, "dst_color_primaries": ColorPrimaries.BT709}
+from hf_daod.data.video.colours import Stretch, as_rgbx, converted, deep_pixels, is_deep
+
 _LEAST_CELL, _MOST_CELLS = 4, 240  # pixels a side; along the longer side
 # By the signs of the display matrix's a, b, c and d.
 _TRANSPOSES = {
@@ -25,17 +23,6 @@ _TRANSPOSES = {
 }
 
 
-@lru_cache(maxsize=64)
-def _reformatter(*purpose: object) -> VideoReformatter:
-    """One serves one thread, and keeps its tables while frames stay alike. Those for HDR take seconds to make."""
-    return VideoReformatter()
-
-
-def _converted(frame: av.VideoFrame, size: tuple[int, int], format: str, **settings: Any) -> np.ndarray:
-    reformatter = _reformatter(threading.get_ident(), frame.width, frame.height, frame.color_trc, size, format)
-    return reformatter.reformat(frame, *size, format, threads=1, **settings).to_ndarray()
-
-
 @dataclass(frozen=True)
 class Display:
     """How a video's frames are shown. Frames of another size than the first are scaled to it."""
@@ -43,25 +30,25 @@ class Display:
     unturned: tuple[int, int]  # width and height, with square pixels
     transpose: Image.Transpose | None
     exchanges_sides: bool
+    stretch: Callable[[], Stretch | None]  # one for all frames of a deep video, found when first needed
 
     @classmethod
-    def of(cls, first: av.VideoFrame, pixel_aspect: av.AVRational) -> "Display":
+    def of(cls, first: av.VideoFrame, pixel_aspect: av.AVRational, stretch: Callable[[], Stretch | None]) -> "Display":
         aspect = pixel_aspect if pixel_aspect and 1 / 4 <= pixel_aspect <= 4 else 1
         signs: tuple[int, ...] = (1, 0, 0, 1)
         if (matrix := first.side_data.get("DISPLAYMATRIX")) is not None:
             linear = np.frombuffer(bytes(matrix), np.int32)[[0, 1, 3, 4]].astype(float)
             signs = tuple(np.round(linear / max(1, np.abs(linear).max())).astype(int).tolist())
         transpose = _TRANSPOSES.get(signs)  # type: ignore[arg-type]
-        return cls((round(first.width * aspect), first.height), transpose, transpose is not None and not signs[0])
+        unturned, exchanges_sides = (round(first.width * aspect), first.height), transpose is not None and not signs[0]
+        return cls(unturned, transpose, exchanges_sides, cache(stretch) if is_deep(first) else lambda: None)
 
     @property
     def size(self) -> tuple[int, int]:
         return self.unturned[::-1] if self.exchanges_sides else self.unturned
 
     def show(self, frame: av.VideoFrame) -> Image.Image:
-        colours = _TO_SDR if frame.color_trc in _HDR else {}
-        # (height, width, 4), as Pillow stores RGB
-        pixels = _converted(frame, (frame.width, frame.height), "rgba", interpolation="BICUBIC", **colours)
+        pixels = as_rgbx(frame, self.stretch())
         # The two fields of an interlaced frame show two moments, and together a comb. One is stretched.
         pixels = np.ascontiguousarray(pixels[::2] if frame.interlaced_frame else pixels)
         image = Image.frombytes("RGB", (frame.width, len(pixels)), pixels.data, "raw", "RGBX")
@@ -69,7 +56,9 @@ class Display:
         return image if self.transpose is None else image.transpose(self.transpose)
 
     def cells(self, frame: av.VideoFrame) -> np.ndarray:
-        """(3, rows, columns) uint8: means of Y, U and V, which average noise out and keep a small object."""
+        """uint8: the means of each channel in small cells, which average noise out and keep a small object."""
         side = max(_LEAST_CELL, max(self.unturned) / _MOST_CELLS)
         width, height = (max(2, round(length / side / 2) * 2) for length in self.unturned)
-        return _converted(frame, (width, height), "yuv444p", interpolation="AREA")
+        if (stretch := self.stretch()) is not None:
+            return deep_pixels(frame, (width, height), stretch, "AREA")
+        return converted(frame, (width, height), "yuv444p", interpolation="AREA")

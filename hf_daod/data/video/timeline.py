@@ -31,7 +31,7 @@ class Timeline:
     numbered: bool
     cut_off: bool
     damaged: bool  # as far as the container shows
-    lead_in: int = 0  # keyframes by which decoding must begin earlier, where those refresh only a part of the picture
+    lead_in: int = 0  # keyframes by which decoding must begin earlier, where one doesn't give all frames after it
 
     @classmethod
     def of(cls, path: Path) -> "Timeline":
@@ -43,6 +43,10 @@ class Timeline:
     def times(self, stamps: np.ndarray) -> np.ndarray:
         """In seconds since the first frame."""
         return (stamps - self.stamps[0]) * self.tick
+
+    def numbers(self, stamps: np.ndarray) -> np.ndarray:
+        """From 0, in the order of showing."""
+        return np.searchsorted(self.stamps, stamps)
 
     @property
     def seconds(self) -> float:
@@ -64,7 +68,9 @@ class _Packets:
         self.kind, self.tick = container.format.name.partition(",")[0], float(stream.time_base or 0)
         self.frame_seconds = 1 / float(stream.guessed_rate or _USUAL_RATE)
         # AVI stores no times of showing, and counts frames in place of a length.
-        self.is_reordered_avi = self.kind == "avi" and stream.codec_context.has_b_frames
+        self.is_reordered = stream.codec_context.has_b_frames
+        self.is_reordered_avi = self.kind == "avi" and self.is_reordered
+        self.is_progressive = stream.codec_context.field_order in (0, 1)  # or unknown
         self.stated_frames = stream.frames if self.kind == "avi" else 0
         stated = (container.duration or 0) / av.time_base if self.kind in _STATED_LENGTH else 0
         ticks, own = [float(each.time_base or 0) for each in container.streams], stream.index
@@ -102,8 +108,10 @@ def _scan(path: Path) -> Arrays:
         shown[found.corrupt_rows.pop()] = False
     # Bare streams have no times, and those of recordings that were joined start again. A second field may lack one.
     unstamped = (stamps[starts] == _UNSTAMPED).any() or (stamps == _UNSTAMPED).mean() > 0.6
-    if numbered := found.is_reordered_avi or unstamped or (np.diff(stamps[starts]) <= 0).any():
-        stamps = np.arange(len(stamps))
+    repeats = found.is_progressive and len(np.unique(stamps[shown])) < shown.sum()
+    is_guessed = found.is_reordered_avi or (repeats and found.kind == "mpeg")  # which stamps only some of its frames
+    if numbered := is_guessed or unstamped or (np.diff(stamps[starts]) <= 0).any():
+        stamps, repeats = np.arange(len(stamps)), False
     if not len(frames := np.unique(stamps[shown & (stamps >= stamps[starts[0]])])):
         raise UnreadableVideo(path, "it holds no whole frame")
     steps = np.diff(frames)
@@ -113,6 +121,8 @@ def _scan(path: Path) -> Arrays:
         "keys": stamps[starts],
         "tick": np.array(found.frame_seconds if numbered else found.tick),
         "numbered": np.array(numbered, bool),
+        # Frames that follow a keyframe in the file may be shown before it, and need the one before.
+        "lead_in": np.array(int(numbered and found.is_reordered)),
         "cut_off": np.array(found.is_short or ends_in_a_packet),
-        "damaged": np.array(bool(found.corrupt_rows or (found.skips_bytes and lacks_frames))),
+        "damaged": np.array(bool(found.corrupt_rows or repeats or (found.skips_bytes and lacks_frames))),
     }

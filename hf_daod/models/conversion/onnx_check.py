@@ -1,7 +1,7 @@
 """Run an exported graph in ONNX Runtime against the model that it came from."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -55,24 +55,24 @@ def _session(path: Path) -> Any:
 
 
 @torch.no_grad()
-def largest_difference(path: Path, model: nn.Module, batches: Sequence[Tensor]) -> float:
-    """In logits and boxes, which `model` gives for a batch of pixels. Past the tolerance it is an error."""
+def largest_difference(path: Path, model: nn.Module, batches: Sequence[Mapping[str, Tensor]]) -> float:
+    """In logits and boxes, which `model` gives for a batch of inputs. Past the tolerance it is an error."""
     try:
         session = _session(path)
-        answers = [session.run(None, {"pixel_values": pixels.numpy()}) for pixels in batches]
+        answers = [session.run(None, {name: own.numpy() for name, own in inputs.items()}) for inputs in batches]
     except Exception as error:  # ONNX Runtime's own have no other base
         raise UserError(f"ONNX Runtime can't run the exported graph, so no file was written: {error}") from error
     largest = 0.0
-    for pixels, answer in zip(batches, answers, strict=True):
+    for inputs, answer in zip(batches, answers, strict=True):
         logits, boxes, *choices = map(torch.from_numpy, answer)
         with _SameTies(choices):
-            wanted = model(pixels)
+            wanted = model(**inputs)
         for name, theirs, ours in zip(("logits", "boxes"), (logits, boxes), wanted, strict=True):
             difference = float((theirs - ours).abs().max()) if theirs.shape == ours.shape else torch.inf
             if theirs.shape != ours.shape or not torch.allclose(theirs, ours, TOLERANCE, TOLERANCE):
                 raise UserError(
                     f"In ONNX Runtime, the exported graph's {name} differ from the model's by {difference:.2g} at a "
-                    f"batch size of {len(pixels)}, so no file was written. Upgrade onnxscript and onnxruntime."
+                    f"batch size of {len(ours)}, so no file was written. Upgrade onnxscript and onnxruntime."
                 )
             largest = max(largest, difference)
     return largest

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from transformers.models.deformable_detr.modeling_deformable_detr import inverse_sigmoid
 
-from hf_daod.core.structures import Images, Predictions, Stem
+from hf_daod.core.structures import Images, Predictions, Size, Stem
 from hf_daod.models.detector import Detector, FeatureMap, Output, Part
 from hf_daod.models.fast.cpu_operators import working_type
 from hf_daod.models.fast.products import dense
@@ -28,6 +28,8 @@ class Features:
     tokens: Tensor  # (images, tokens, width)
     positions: Tensor  # (images or 1, tokens, width)
     geometry: Geometry
+    canvas: Size
+    sizes: tuple[Size, ...]
 
 
 @dataclass(frozen=True)
@@ -99,8 +101,9 @@ class DeformableDetr(Detector):
     @torch.no_grad()
     def stem(self, images: Images) -> Stem:
         run_block = self.layer_runner(backbone.residual_block, has_norms=True)
-        maps = backbone.run_stem(self.network, self._stem_names, images.pixels, run_block)
-        return Stem(maps, (images.pixels.shape[2], images.pixels.shape[3]), images.sizes)
+        pixels = self._on_canvas(images.pixels)
+        maps = backbone.run_stem(self.network, self._stem_names, pixels, run_block)
+        return Stem(maps, (pixels.shape[2], pixels.shape[3]), images.sizes)
 
     def extract(self, images: Images | Stem) -> Features:
         model = self.stock.model
@@ -114,9 +117,12 @@ class DeformableDetr(Detector):
             projected = dense(convolution, source).float()
             levels.append(torch.group_norm(projected, norm.num_groups, norm.weight, norm.bias, norm.eps))
         shapes = tuple((level.shape[2], level.shape[3]) for level in levels)
-        geometry = geometry_of(stem.canvas, stem.sizes, shapes, stem.maps.device)
+        visible = (stem.canvas,) * len(stem.sizes) if self.padding == "visible" else stem.sizes
+        geometry = geometry_of(stem.canvas, visible, shapes, stem.maps.device)
         tokens = torch.cat([level.flatten(2).transpose(1, 2) for level in levels], 1)
-        return Features(maps[-1], len(maps) - 1, tokens, positions_of(model, geometry), geometry)
+        return Features(
+            maps[-1], len(maps) - 1, tokens, positions_of(model, geometry), geometry, stem.canvas, stem.sizes
+        )
 
     def encode(self, features: Features, visible: Tensor | None = None) -> Memory:
         """Run the encoder. With `visible`, (images, tokens) on the host, the other tokens are left out altogether."""
@@ -182,7 +188,7 @@ class DeformableDetr(Detector):
         geometry = features.geometry
         masks = [None if geometry.valid is None else mask for mask in geometry.masks]
         return DeformableOutput(
-            Predictions(logits, boxes, proposals),
+            self._by_class_and_image(Predictions(logits, boxes, proposals), features.canvas, features.sizes),
             FeatureMap(features.last_map, masks[features.last_level]),
             list(map(FeatureMap, geometry.split(encoded), masks)),
             x,

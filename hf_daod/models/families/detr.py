@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from hf_daod.core.structures import Predictions, Size
+from hf_daod.core.structures import Predictions
 from hf_daod.models.detector import Part
 from hf_daod.models.families.stock_pass import StockPass
 from hf_daod.models.fast.dense_attention import use_own_attention
@@ -63,7 +63,7 @@ class Detr(_DenseDetr):
     def _replace_rows(self, old_rows: Sequence[int | None]) -> None:
         replace_rows(self.class_heads(), [*old_rows, -1])  # the last is "no object"
 
-    def _run(self, pixels: Tensor, mask: Tensor | None, sizes: Sequence[Size]) -> tuple[Predictions, Tensor]:
+    def _run(self, pixels: Tensor, mask: Tensor | None) -> tuple[Predictions, Tensor]:
         states, _ = self._states(pixels, mask)
         boxes = self.stock.bbox_predictor(states).sigmoid()
         return Predictions.from_softmax(self.stock.class_labels_classifier(states), boxes), states[-1]
@@ -74,7 +74,7 @@ class ConditionalDetr(_DenseDetr):
     citation = "Meng et al. Conditional DETR for Fast Training Convergence. ICCV 2021."
     processor = "ConditionalDetrImageProcessor"
 
-    def _run(self, pixels: Tensor, mask: Tensor | None, sizes: Sequence[Size]) -> tuple[Predictions, Tensor]:
+    def _run(self, pixels: Tensor, mask: Tensor | None) -> tuple[Predictions, Tensor]:
         states, output = self._states(pixels, mask)
         return self._around(states, output.reference_points.transpose(0, 1))
 
@@ -91,6 +91,6 @@ class DabDetr(_DenseDetr):
     def class_heads(self) -> list[Any]:
         return [self.stock.class_embed]
 
-    def _run(self, pixels: Tensor, mask: Tensor | None, sizes: Sequence[Size]) -> tuple[Predictions, Tensor]:
+    def _run(self, pixels: Tensor, mask: Tensor | None) -> tuple[Predictions, Tensor]:
         output = self.stock.model(pixels, mask, return_dict=True)
         return self._around(output.intermediate_hidden_states, output.reference_points)

@@ -12,7 +12,6 @@ class FixedSize(StockPass):
     """Other inputs are padded, as test-time augmentation's are."""
 
     default_threshold = 0.4  # a score is the box's expected IoU
-    _least_canvas: Size = (1, 1)
 
     @property
     @abstractmethod
@@ -29,23 +28,19 @@ class FixedSize(StockPass):
 
     def canvas_for(self, least: Size) -> Size:
         step = self._side_step
-        height, width = (-(-max(sides) // step) * step for sides in zip(least, self._least_canvas, strict=True))
+        height, width = (-(-max(sides) // step) * step for sides in zip(least, self.pad_size or least, strict=True))
         while not self._has_room_for_queries(height, width):
             height, width = height + step, width + step
         return height, width
 
-    def prepare_for(self, preprocessing: Preprocessing) -> None:
-        self._least_canvas = preprocessing.pad_size or (1, 1)
-
     def at_size(self, preprocessing: Preprocessing, short_side: int, long_side: int | None) -> Preprocessing:
-        """Images are stretched to it, in the proportions of the model's own size if it has one."""
-        self._least_canvas = (1, 1)
-        height, width = preprocessing.fixed_size or (1, 1)
-        sides = short_side, long_side or round(short_side * max(height, width) / min(height, width))
-        size = sides if height <= width else sides[::-1]
+        """Images are stretched to it, unless its processor pads them."""
+        size, self.pad_size = preprocessing.canvas_at(short_side, long_side), None
         if (usable := self.canvas_for(size)) != size:
             raise UserError(
                 f"This {self.title} can't take images of {size[0]} x {size[1]}. The next size that it can take is "
                 f"--image_size {min(usable)}" + f" --max_image_size {max(usable)}" * (usable[0] != usable[1]) + "."
             )
+        if preprocessing.pad_size:
+            return preprocessing.on_canvas(size)
         return preprocessing.with_size({"height": size[0], "width": size[1]})

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from transformers.models.rf_detr.modeling_rf_detr import refine_bboxes
 
-from hf_daod.core.structures import Predictions, Size
+from hf_daod.core.structures import Predictions
 from hf_daod.models.families.fixed_size import FixedSize
 
 
@@ -43,7 +43,7 @@ class RfDetr(FixedSize):
     def _encoded(self, output: Any, last_map: Tensor) -> Sequence[Tensor]:
         return [output]
 
-    def _run(self, pixels: Tensor, mask: Tensor | None, sizes: Sequence[Size]) -> tuple[Predictions, Tensor]:
+    def _run(self, pixels: Tensor, mask: Tensor | None) -> tuple[Predictions, Tensor]:
         """The proposals count as a first layer: they learn by the same loss."""
         stock = self.stock
         output = stock.model(pixels, mask)

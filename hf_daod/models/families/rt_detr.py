@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.models.d_fine.modeling_d_fine import weighting_function
 
-from hf_daod.core.structures import Edges, Predictions, Size
+from hf_daod.core.structures import Edges, Predictions
 from hf_daod.models.detector import Part
 from hf_daod.models.families.fixed_size import FixedSize
 
@@ -19,6 +19,8 @@ class RtDetr(FixedSize):
     citation = "Zhao et al. DETRs Beat YOLOs on Real-time Object Detection. CVPR 2024."
     processor = "RTDetrImageProcessor"
     learning_rate = 5e-5  # half of the published rate, which is for larger batches
+    reads_mask = False
+    padding = "visible"
 
     def __init__(self, stock: Any, *options: Any, **named: Any) -> None:
         super().__init__(stock, *options, **named)
@@ -57,20 +59,15 @@ class RtDetr(FixedSize):
     def _encoded(self, output: Any, last_map: Tensor) -> Sequence[Tensor]:
         return output.last_hidden_state
 
-    def _predictions(self, output: Any, stretch: Tensor | float) -> Predictions:
+    def _predictions(self, output: Any) -> Predictions:
         """The encoder's proposals count as a first layer: they learn by the same loss."""
         logits = torch.cat([output.enc_topk_logits[None], output.intermediate_logits.transpose(0, 1)])
         boxes = torch.cat([output.enc_topk_bboxes[None], output.intermediate_reference_points.transpose(0, 1)])
-        return Predictions(logits, boxes * stretch, class_term="varifocal")
+        return Predictions(logits, boxes, class_term="varifocal")
 
-    def _run(self, pixels: Tensor, mask: Tensor | None, sizes: Sequence[Size]) -> tuple[Predictions, Tensor]:
+    def _run(self, pixels: Tensor, mask: Tensor | None) -> tuple[Predictions, Tensor]:
         output = self.stock.model(pixels)
-        # It ignores a mask, and gives boxes relative to the canvas.
-        stretch: Tensor | float = 1.0
-        if mask is not None:
-            ratios = [[pixels.shape[3] / width, pixels.shape[2] / height] * 2 for height, width in sizes]
-            stretch = torch.tensor(ratios).to(pixels.device, non_blocking=True)[:, None]
-        return self._predictions(output, stretch), output.last_hidden_state
+        return self._predictions(output), output.last_hidden_state
 
 
 class RtDetrV2(RtDetr):
@@ -101,13 +98,13 @@ class DFine(RtDetr):
         self.stock.model.decoder.training = True  # this flag alone only makes it give every layer's predictions
         return self
 
-    def _predictions(self, output: Any, stretch: Tensor | float) -> Predictions:
+    def _predictions(self, output: Any) -> Predictions:
         """The first decoder layer predicts twice: a plain box, and then its edges, which the others refine."""
         layers = self.stock.model.decoder.eval_idx + 1  # those behind only teach the others
-        every = super()._predictions(output, stretch)
+        every = super()._predictions(output)
         edges = Edges(
             output.intermediate_predicted_corners.transpose(0, 1)[:layers].unflatten(-1, (4, -1)),
-            output.initial_reference_points[:, 0] * stretch,
+            output.initial_reference_points[:, 0],
             self.bins,
         )
         centres, sides = every.boxes[: 2 + layers].chunk(2, -1)

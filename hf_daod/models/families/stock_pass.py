@@ -40,16 +40,12 @@ class StockPass(Detector):
         """The maps in the output of `_encoder`."""
 
     @abstractmethod
-    def _run(self, pixels: Tensor, mask: Tensor | None, sizes: Sequence[Size]) -> tuple[Predictions, Tensor]:
+    def _run(self, pixels: Tensor, mask: Tensor | None) -> tuple[Predictions, Tensor]:
         """Predictions, and the last layer's queries. `mask` is (images, height, width), and None without padding."""
 
     def _under_autocast(self) -> list[nn.Module]:
         """The modules beside the backbone and the encoder that compute no coordinates, and so bear bf16."""
         return []
-
-    def canvas_for(self, least: Size) -> Size:
-        """The smallest input that the model takes, from this size up."""
-        return least
 
     @property
     def is_untrained(self) -> bool:
@@ -89,27 +85,28 @@ class StockPass(Detector):
                 del module.forward
 
     def _padded(self, images: Images | Stem) -> tuple[Tensor, Tensor | None]:
-        pixels = images.maps if isinstance(images, Stem) else images.pixels
-        height, width = canvas = self.canvas_for((pixels.shape[2], pixels.shape[3]))
-        if canvas != pixels.shape[2:]:
-            pixels = F.pad(pixels, (0, width - pixels.shape[3], 0, height - pixels.shape[2]))
-        pixels = pixels.contiguous(memory_format=torch.channels_last)
+        pixels = self._on_canvas(images.maps if isinstance(images, Stem) else images.pixels)
+        pixels, canvas = pixels.contiguous(memory_format=torch.channels_last), pixels.shape[2:]
         if all(size == canvas for size in images.sizes):
             return pixels, None
         own = torch.tensor(images.sizes).to(pixels.device, non_blocking=True)[..., None, None]
         rows, columns = (torch.arange(side, device=pixels.device) for side in canvas)
         return pixels, (rows[:, None] < own[:, 0]) & (columns < own[:, 1])
 
+    def _pass(self, pixels: Tensor, mask: Tensor | None, sizes: Sequence[Size]) -> tuple[Predictions, Tensor]:
+        predictions, queries = self._run(pixels, None if self.padding == "visible" else mask)
+        return self._by_class_and_image(predictions, (pixels.shape[2], pixels.shape[3]), sizes), queries
+
     def predict(self, images: Images | Stem) -> Predictions:
         # Plain inference changes no module, so that threads can share a detector.
         plain = not (self.training or self.execution.compile or torch.is_autocast_enabled(self.device.type))
         with nullcontext() if plain else self._intercepted():
-            return self._run(*self._padded(images), images.sizes)[0]
+            return self._pass(*self._padded(images), images.sizes)[0]
 
     def forward(self, images: Images | Stem) -> Output:
         pixels, mask = self._padded(images)
         with self._intercepted() as outputs:
-            predictions, queries = self._run(pixels, mask, images.sizes)
+            predictions, queries = self._pass(pixels, mask, images.sizes)
         last_map = getattr(outputs[self.network], "feature_maps", outputs[self.network])[-1]
 
         def masked(values: Tensor) -> FeatureMap:

@@ -34,7 +34,7 @@ def _edge_loss(edges: Edges, layer: Tensor, matches: Matches, wanted: Tensor, qu
     references = edges.references[matches.image, matches.query]
     outwards = (to_corners(wanted) - to_corners(references)) * wanted.new_tensor([-1, -1, 1, 1])
     moves = (outwards / references[:, 2:].repeat(1, 2).clamp(min=1e-16)).clamp(edges.bins[0], edges.bins[-1])
-    above = torch.bucketize(moves, edges.bins).clamp(min=1)  # (matches, 4)
+    above = torch.bucketize(moves, edges.bins).clamp(1, len(edges.bins) - 1)  # (matches, 4); NaN lies past the last
     share = (moves - edges.bins[above - 1]) / (edges.bins[above] - edges.bins[above - 1])
     log_p = edges.logits[layer.clamp(min=0), matches.image, matches.query].log_softmax(-1)
     lower, upper = log_p.take_along_dim(torch.stack([above - 1, above], -1), -1).unbind(-1)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from hf_daod.core.records import CONFIDENT, Detections
 from hf_daod.core.structures import Size
+from hf_daod.models.parts.class_heads import first_rows
 from hf_daod.models.preprocessing import PAPER_SIZE, Preprocessing
 
 # By model type: the title, and the score from which a box counts as an object.
@@ -85,4 +86,6 @@ class StockDetector:
     def _found(self, inputs: dict[str, Tensor], extents: Tensor) -> list[dict[str, Tensor]]:
         """Each image's boxes, labels and scores. `extents` is (images, 2)."""
         output = self.stock(**inputs)
-        return self.image_processor.post_process_object_detection(output, threshold=0, target_sizes=extents)
+        found = self.image_processor.post_process_object_detection(output, threshold=0, target_sizes=extents)
+        firsts = torch.tensor(first_rows(self.stock.config), device=self.device)
+        return [each | {"labels": firsts[each["labels"]]} for each in found]

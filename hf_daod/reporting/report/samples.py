@@ -17,6 +17,7 @@ from hf_daod.core.structures import Images
 from hf_daod.data.classes import MatchedDataset
 from hf_daod.data.images.decoding import UnreadableImage
 from hf_daod.data.indexed import IndexedDataset
+from hf_daod.data.tiles import Tiled
 from hf_daod.inference.predictor import best_classes, in_batches, unsuppressed
 from hf_daod.models.detector import Detector
 from hf_daod.models.preprocessing import Preprocessing
@@ -43,7 +44,7 @@ class Finding(Detections):
 def _candidates(dataset: Dataset) -> Iterator[Record]:
     """Files are drawn at random, since neighbours are often frames of one scene. A stream gives its first rows."""
     original = dataset.original if isinstance(dataset, MatchedDataset) else dataset
-    if isinstance(original, IndexedDataset):
+    if isinstance(original, IndexedDataset | Tiled):
         return (record for record, _ in islice(original.endless(seed=0), original.size))
     return iter(original)
 

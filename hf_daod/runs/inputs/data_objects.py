@@ -11,6 +11,13 @@ _STAND_IN = "<datasets object {}>"
 
 def with_stand_ins(options: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     """Python's keywords without the objects, and the objects by their stand-ins."""
+    for flag in ("model", "labeller"):
+        if not isinstance(given := options.get(flag), str | os.PathLike | None):
+            raise UserError(
+                f"A run's {flag} can't be a {type(given).__name__} in memory, since the run must find it again when it "
+                "resumes. Give the folder or Hub id that it was loaded from, or first save it and its processor with "
+                "save_pretrained."
+            )
     objects: dict[str, Any] = {}
 
     def as_text(value: Any) -> Any:

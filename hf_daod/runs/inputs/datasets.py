@@ -15,7 +15,7 @@ from hf_daod.core.errors import UserError, require
 from hf_daod.core.records import Dataset
 from hf_daod.core.structures import Size
 from hf_daod.data.classes import MatchedDataset, distinct_names, mapped_names, match_classes, renamed
-from hf_daod.data.cleaning import describe_problem
+from hf_daod.data.cleaning import describe_problem, why_no_labels
 from hf_daod.data.external_labels import ExternallyLabelled
 from hf_daod.data.holdout import HeldOut, check_share
 from hf_daod.data.images.decoding import UnreadableImage, image_size
@@ -26,6 +26,8 @@ from hf_daod.data.opening import check_images, open_dataset
 from hf_daod.data.options import DataOptions
 from hf_daod.data.splits import Purpose
 from hf_daod.data.suggested import require_corrections
+from hf_daod.data.tiles import with_tiles
+from hf_daod.data.video.facts import expected_images
 from hf_daod.evaluation.scoring import scored_labels
 from hf_daod.models.preprocessing import Preprocessing
 from hf_daod.runs.inputs.data_objects import given_as
@@ -115,7 +117,7 @@ def _open(inputs: InputOptions, role: str, location: str, objects: Mapping[str, 
         if role == "source" and inputs.source_joins_target(bool(dataset.classes)):
             dataset = open_dataset(given_as(location, objects), options, purpose=purpose, labels=False)
         elif role != "target" and not dataset.classes:
-            raise UserError(f"{location} has no labels. {_WITHOUT_LABELS[role]}")
+            raise UserError(f"{location} has no labels.{why_no_labels(dataset)} {_WITHOUT_LABELS[role]}")
         check_images(dataset)
         if role == "target_labels":
             require_corrections(dataset)
@@ -123,7 +125,7 @@ def _open(inputs: InputOptions, role: str, location: str, objects: Mapping[str, 
         # Readers name their options as the commands with one dataset have them.
         flags = "|".join(option.name for option in fields(DataOptions))
         raise UserError(f"--{role}: " + re.sub(rf"--({flags})\b", rf"--{role}_options.\1", str(error))) from error
-    count = "a stream" if dataset.size is None else f"{dataset.size:,} images"
+    count = "a stream" if (size := expected_images(dataset)) is None else f"{size:,} image" + "s" * (size != 1)
     logger.info("%s: %s (%s), %s.", role, dataset.name, dataset.format, count)
     return dataset
 
@@ -162,6 +164,11 @@ def with_classes(inputs: InputOptions, datasets: dict[str, Dataset], classes: tu
         elif inputs.pseudo_labels is not None:
             matched[role] = ExternallyLabelled(dataset, inputs.pseudo_labels, classes, inputs.class_map)
     return matched
+
+
+def as_trained_on(datasets: Mapping[str, Dataset], tile: int | None) -> dict[str, Dataset]:
+    """Validation images stay whole, since scores are of those."""
+    return {role: own if role.startswith("val") else with_tiles(own, tile) for role, own in datasets.items()}
 
 
 def source_classes(inputs: InputOptions, source: Dataset) -> tuple[str, ...]:

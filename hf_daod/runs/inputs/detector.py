@@ -4,12 +4,13 @@ import difflib
 import logging
 import textwrap
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
+from hf_daod.core.class_names import class_key, places_in
 from hf_daod.core.errors import UserError, require
-from hf_daod.data.classes import class_key
+from hf_daod.core.tiling import check_tile
 from hf_daod.models.creation import PAPER_BACKBONE, DetectorConfig, new_model
 from hf_daod.models.detector import Detector
 from hf_daod.models.families.catalog import as_detector
@@ -30,8 +31,11 @@ class DetectorOptions:
     """The short side that images are resized to. By default the model's own, and 800 for a new one."""
     max_image_size: int | None = None
     """The limit on the long side. By default five thirds of --image_size."""
+    tile: int | None = None
+    """See larger images as overlapping tiles of this many pixels a side. By default as --model records; 0 for none."""
 
     def __post_init__(self) -> None:
+        check_tile(self.tile)
         require(self.image_size is None or self.image_size > 0, "image_size", "positive")
         if self.max_image_size is not None:
             require(self.image_size is not None, "max_image_size", "given with --image_size")
@@ -42,21 +46,20 @@ class DetectorOptions:
 
 def _narrowed(detector: Detector, wanted: Sequence[str], taught: Sequence[str]) -> tuple[str, ...]:
     """In the model's own spelling. Without any `wanted`, all of its own and those `taught`."""
-    known = set(map(class_key, detector.classes))
-    classes = (*detector.classes, *(name for name in taught if class_key(name) not in known))
+    places = places_in(detector.classes, taught)
+    classes = (*detector.classes, *(name for name, place in zip(taught, places, strict=True) if place is None))
     if not wanted:
         return classes
-    own = {class_key(name): name for name in classes}
-    require(len(set(map(class_key, wanted))) == len(wanted), "classes", "without repeats")
-    for name in wanted:
-        if class_key(name) not in own:
-            near = [own[key] for key in difflib.get_close_matches(class_key(name), own)]
-            names = ", ".join(near) or textwrap.shorten(", ".join(own.values()), 1000)
-            raise UserError(
-                f"--classes has {name}, which the model lacks. Its {'nearest' if near else 'own'} classes: {names}. "
-                "New classes need labelled images: adapt --target_labels, or source_only."
-            )
-    return tuple(own[class_key(name)] for name in wanted)
+    own, places = {class_key(name): name for name in classes}, places_in(classes, wanted)
+    for name in (name for name, place in zip(wanted, places, strict=True) if place is None):
+        near = [own[key] for key in difflib.get_close_matches(class_key(name), own)]
+        names = ", ".join(near) or textwrap.shorten(", ".join(own.values()), 1000)
+        raise UserError(
+            f"--classes has {name}, which the model lacks. Its {'nearest' if near else 'own'} classes: {names}. "
+            "New classes need labelled images: adapt --target_labels, or source_only."
+        )
+    require(len(set(places)) == len(wanted), "classes", "without repeats")
+    return tuple(classes[place] for place in places if place is not None)
 
 
 def first_detector(
@@ -72,15 +75,15 @@ def first_detector(
         detector = as_detector(new_model(options.backbone or PAPER_BACKBONE, options.detector, classes))
         preprocessing = Preprocessing()
     else:
-        detector, preprocessing = load_detector(options.model)
+        detector, preprocessing = load_detector(options.model, needs_processor=options.image_size is None)
     classes = tuple(classes) if may_add_classes else _narrowed(detector, classes, taught)
     if classes and classes != detector.classes:
-        rows = {class_key(name): row for row, name in enumerate(detector.classes)}
-        old_rows = [rows.get(class_key(name)) for name in classes]
+        old_rows = places_in(detector.classes, classes)
         detector.replace_classes(classes, old_rows)
         new = [name for name, row in zip(classes, old_rows, strict=True) if row is None]
         names = textwrap.shorten(", ".join(new), 300) or "none"
         logger.info("The detector's classes are now %d. New to it: %s.", len(classes), names)
     if options.image_size is not None:
         preprocessing = detector.at_size(preprocessing, options.image_size, options.max_image_size)
-    return detector, preprocessing
+        detector.prepare_for(preprocessing)
+    return detector, preprocessing if options.tile is None else replace(preprocessing, tile=options.tile or None)

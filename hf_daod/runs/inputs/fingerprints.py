@@ -14,7 +14,7 @@ from hf_daod.core.records import Dataset, Frame, Record
 from hf_daod.data.external_labels import pseudo_label_files
 from hf_daod.data.indexed import listed
 from hf_daod.data.joining import Interleaved
-from hf_daod.models.storage import model_folder
+from hf_daod.models.locations import model_folder
 
 _IMAGES_READ = 64  # of the others, only the name and the length count
 _VIDEO_PLACES, _VIDEO_BYTES = 16, 4096  # that are read of a video, and at each of them

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import yaml
 
+from hf_daod.core.class_names import class_key
 from hf_daod.core.errors import UserError
-from hf_daod.data.classes import class_key
 from hf_daod.data.files.label_files import read_lines, read_text
 from hf_daod.data.files.tree import folder_of
 
