@@ -24,7 +24,7 @@ _BATCH_SIZE = 4
 
 @dataclass(frozen=True)
 class Result:
-    """Each detector has its AP50, its AP, and its precision and F1 at its own threshold."""
+    """Each detector has its AP50, also by class, its AP, and its precision and F1 at its own threshold."""
 
     source: dict[str, float]
     export: dict[str, float]
@@ -34,7 +34,8 @@ class Result:
 
 def measure(model: Path, data: Data) -> dict[str, float]:
     scores = hf_daod.evaluate(data.val, model, split=data.val_split)
-    return {name: getattr(scores, name) for name in ("AP50", "AP", "precision", "F1")}
+    by_class = {f"AP50 of {name}": own for name, own in scores.per_class_AP50.items()}
+    return {name: getattr(scores, name) for name in ("AP50", "AP", "precision", "F1")} | by_class
 
 
 def run_cell(cell: Cell, data: Data, output: Path, shares_surveys: bool = False) -> None:

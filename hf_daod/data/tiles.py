@@ -10,7 +10,7 @@ import numpy as np
 from PIL import Image, ImageChops, ImageFilter
 
 from hf_daod.core.records import CONFIDENT, Annotations, Cursor, Dataset, Detections, Record
-from hf_daod.core.tiling import Grid
+from hf_daod.core.tiling import OVERLAP, Grid
 from hf_daod.data.cleaning import box_areas
 from hf_daod.data.images.decoding import UnreadableImage, decode, image_size
 from hf_daod.data.indexed import listed
@@ -82,9 +82,9 @@ def _stand_out(image: Image.Image, grid: Grid) -> np.ndarray:
     """(tiles,) bool: those in which something differs from its surroundings, as an object does from plain ground."""
     grey = image.reduce(cell := max(2, grid.side // _CELLS)).convert("L")
     contrast = np.asarray(ImageChops.difference(grey, grey.filter(ImageFilter.BoxBlur(_SURROUND))))
-    peaks = np.array(
-        [contrast[top:bottom, left:right].max(initial=0) for left, top, right, bottom in grid.boxes // cell]
-    )
+    # Half of what two tiles share belongs to each.
+    cores = grid.boxes + round(OVERLAP / 2 * grid.side) * np.array([1, 1, -1, -1]) * (grid.boxes != (0, 0, *grid.size))
+    peaks = np.array([contrast[top:bottom, left:right].max(initial=0) for left, top, right, bottom in cores // cell])
     plain = np.quantile(peaks, 0.05)
     return peaks > plain + _STANDS_OUT * (peaks.max() - plain)
 

@@ -135,13 +135,17 @@ def test_the_check_forgives_another_order_of_ties_and_no_other(tmp_path):
     }"""
     for shift in ("0.00002", "0.2"):
         onnx.save(onnx.parser.parse_model(graph.replace("SHIFT", shift)), tmp_path / f"{shift}.onnx")
-    assert largest_difference(tmp_path / "0.00002.onnx", Ranking(), [torch.tensor([[0.50001, 0.5, 0]])]) == 0
+    assert (
+        largest_difference(tmp_path / "0.00002.onnx", Ranking(), [{"pixel_values": torch.tensor([[0.50001, 0.5, 0]])}])
+        == 0
+    )
     with pytest.raises(UserError, match="logits differ"):
-        largest_difference(tmp_path / "0.2.onnx", Ranking(), [torch.tensor([[0.6, 0.5, 0]])])
+        largest_difference(tmp_path / "0.2.onnx", Ranking(), [{"pixel_values": torch.tensor([[0.6, 0.5, 0]])}])
 
 
 def test_a_graph_that_fails_its_check_leaves_no_file(tmp_path, monkeypatch):
-    def of_one_batch_size(model, size):
+    def of_one_batch_size(model, inputs):
+        size = inputs["pixel_values"].shape[2:]
         graph = f"""<ir_version: 9, opset_import: ["": 18]>
         fixed (float[2, 3, {size[0]}, {size[1]}] pixel_values) => (float[2, 3, {size[0]}, {size[1]}] logits) {{
             logits = Neg(pixel_values)
@@ -161,6 +165,7 @@ def test_a_two_stage_detector_runs_in_onnx_runtime(tmp_path):
     config = AutoConfig.from_pretrained(reference.DETECTOR, two_stage=True, with_box_refine=True, **small)
     stock = AutoModelForObjectDetection.from_config(config).eval()
     stock.save_pretrained(tmp_path / "model")
+    AutoImageProcessor.from_pretrained(reference.DETECTOR).save_pretrained(tmp_path / "model")
     path = hf_daod.export(tmp_path / "model", tmp_path / "detector.onnx", 64, 96)
     pixels = torch.randn(1, 3, 64, 96)
     logits, boxes = opened(path)[0].run(None, {"pixel_values": pixels.numpy()})

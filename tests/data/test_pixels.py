@@ -121,7 +121,8 @@ def test_an_oversized_target_image_is_found_before_training(tmp_path, monkeypatc
         check_images(read(tmp_path, labels=False))
 
 
-def test_the_shortest_oversized_file_is_not_passed_over(tmp_path):
+def test_the_shortest_oversized_file_is_not_passed_over(tmp_path, monkeypatch):
+    monkeypatch.setattr(decoding, "MAX_PIXELS", 80_000_000)  # a larger file takes too long to write
     Image.new("1", (10_000, 8001)).save(tmp_path / "flat.png", compress_level=9)
     assert decoding.may_be_oversized(str(tmp_path / "flat.png"))
     assert not decoding.may_be_oversized(str(save_image(tmp_path / "small.png")))

@@ -68,7 +68,7 @@ def test_outputs_and_gradients_are_the_stock_models(variant):
 @pytest.mark.parametrize("variant", ["plain", "refine", "two stages"])
 def test_half_precision_checkpoints_train_every_head_and_save_whole(tmp_path, variant):
     random_stock(variant).half().save_pretrained(tmp_path / "half")
-    stock, preprocessing = load_model(tmp_path / "half")
+    stock, preprocessing = load_model(tmp_path / "half", needs_processor=False)
     detector, source = as_detector(stock), reference.batch(0).source
     detector.replace_classes(["a", "b", "c", "d"], [2, None, 0, 1])
     optimizer = Optimizer(detector, OptimizerConfig())

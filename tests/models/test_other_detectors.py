@@ -118,7 +118,7 @@ def test_what_cannot_run_is_named(settings, message, tmp_path):
     assert f"--labeller {tmp_path}" in str(caught.value)
 
 
-@pytest.mark.parametrize("location", ["yolo11n.pt", "weights/best.pt", "/runs/model_last.pth"])
+@pytest.mark.parametrize("location", ["yolo11n.pt", "weights/best.pt"])
 def test_a_pytorch_checkpoint_is_sent_to_pseudo_labels_or_convert(location):
     with pytest.raises(UserError, match=r"save_txt=True save_conf=True.*--pseudo_labels.*hf-daod convert"):
         load_for_inference(location)

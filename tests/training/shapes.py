@@ -40,6 +40,19 @@ def write_labelled(folder, numbers):
     return save_json(folder / "labels.json", coco_content(scenes, CLASSES))
 
 
+def write_sheets(folder, side=9):
+    """One large labelled image of side × side pictures."""
+    folder.mkdir(parents=True, exist_ok=True)
+    sheet, objects = Image.new("RGB", (128 * side, 96 * side)), []
+    for number in range(side**2):
+        (image, scene), corner = picture(3 * number), (128 * (number % side), 96 * (number // side))
+        sheet.paste(image, corner)
+        objects += [(name, tuple(np.add(box, corner * 2).tolist())) for name, box in scene.objects]
+    sheet.save(folder / "sheet.png")
+    save_json(folder / "labels.json", coco_content({"sheet.png": Scene(tuple(objects), size=sheet.size)}, CLASSES))
+    return folder
+
+
 def write_unlabelled(folder, shapes, empty=0, unreadable=0):
     """An empty image gives no pseudo-label."""
     folder.mkdir(parents=True)

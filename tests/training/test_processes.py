@@ -136,3 +136,15 @@ def test_other_families_train_alike_on_two_processes_and_resume_exactly(nursery,
     for ours, theirs in zip(steps(two), steps(one), strict=True):
         assert ours["loss/total"] == pytest.approx(theirs["loss/total"], rel=1e-3)
     assert_same_tensors(resumed / "model/model.safetensors", two / "model/model.safetensors")
+
+
+def test_tiles_train_the_same_on_two_processes_and_after_a_kill(nursery, unbroken, short, start, tmp_path):
+    sheets = shapes.write_sheets(tmp_path / "sheets", side=3)
+    options = short | {"target": sheets, "source": sheets, "tile": 96, "select": "last", "workers": 1}
+    whole, run = unbroken(options).output, tmp_path / "run"
+    assert_equivalent(unbroken(options, 2).output, whole, start)
+    kill = {"number": signal.SIGKILL, "batch": 3}
+    assert nursery.run(options | {"output": run}, send_signal=kill).statuses == [-signal.SIGKILL]
+    assert any((run / "checkpoints").glob("step-*"))
+    nursery.run(options | {"output": run}).succeeded()
+    assert_identical(run, whole)

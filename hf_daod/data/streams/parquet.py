@@ -1,24 +1,21 @@
-"""Parquet files, which `datasets` reads a row group at a time and only in the columns needed."""
+"""Parquet files, read a row group at a time and only in the columns needed."""
 
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache, lru_cache
+from functools import lru_cache
 from itertools import accumulate
 
 import datasets
 import pyarrow as pa
 import pyarrow.parquet as pq
-from pyarrow.dataset import ParquetFragmentScanOptions
 
-from hf_daod.data.streams.storage.loading import load, quietly, reporting_damage
+from hf_daod.data.streams.storage.loading import reporting_damage
 from hf_daod.data.streams.storage.stores import BUFFER_BYTES
 from hf_daod.data.streams.tables import Example, Features, Shard, Table
 
 _MOST_FOOTERS = 64  # kept in memory, and requested from the Hub at the start
 _THREADS = 8
 _BATCH_ROWS = 100
-# Requests column by column are the same whichever other columns a reader wants, and so meet in the cache.
-_BUFFERED = ParquetFragmentScanOptions(pre_buffer=False, use_buffered_stream=True, buffer_size=BUFFER_BYTES)
 
 
 class Parquet(Table):
@@ -31,7 +28,7 @@ class Parquet(Table):
         return Shard(path, features, (found for group in groups for found in self._examples(path, group)))
 
     def _find_parts(self) -> None:
-        self._footer, self._groups = lru_cache(_MOST_FOOTERS)(self._read_footer), cache(self._load_groups)
+        self._footer = lru_cache(_MOST_FOOTERS)(self._read_footer)
         self._parts: list[tuple[str, int | None]] = [(path, None) for path in self.files]
         if not self.store.commit or len(self.files) <= _MOST_FOOTERS:
             with ThreadPoolExecutor(_THREADS) as threads:
@@ -53,14 +50,21 @@ class Parquet(Table):
         _, features, starts = self._footer(path)
         attributes = self._peek(path, self._attributes, group).to_pylist() if self._attributes else [{}]
         if any(self._keeps(row, features) for row in attributes):
-            with quietly():
-                batches = self._groups(path).shard(len(starts) - 1, group).iter(_BATCH_ROWS)
+            # Requests column by column are the same whichever other columns a reader wants, and so meet in the cache.
+            # Arrow's own threads would abort a process that exits in mid-stream.
+            file = self._file(path, buffer_size=BUFFER_BYTES)
+            columns = [name for name in features if name in {*self._needed, *self._attributes, "image_id"}]
+            batches = file.iter_batches(_BATCH_ROWS, [group], columns, use_threads=False)
             yield from enumerate((example for batch in batches for example in batch.to_pylist()), starts[group])
+
+    def _file(self, path: str, buffer_size: int = 0) -> pq.ParquetFile:
+        footer = self._footer(path)[0]
+        return pq.ParquetFile(self.store.open(path), metadata=footer, pre_buffer=False, buffer_size=buffer_size)
 
     def _peek(self, path: str, columns: list[str], group: int | None = None) -> pa.Table:
         """Small columns, without the images beside them."""
         with reporting_damage(self.store.where(path)):
-            file = pq.ParquetFile(self.store.open(path), metadata=self._footer(path)[0], pre_buffer=False)
+            file = self._file(path)
             return file.read_row_groups(range(file.num_row_groups) if group is None else [group], columns, False)
 
     def _read_footer(self, path: str) -> tuple[pq.FileMetaData, Features, list[int]]:
@@ -69,9 +73,3 @@ class Parquet(Table):
             file = pq.ParquetFile(self.store.open(path))
         lengths = (file.metadata.row_group(group).num_rows for group in range(file.num_row_groups))
         return file.metadata, datasets.Features.from_arrow_schema(file.schema_arrow), [0, *accumulate(lengths)]
-
-    def _load_groups(self, path: str) -> datasets.IterableDataset:
-        wanted = {*self._needed, *self._attributes, "image_id"}
-        features = datasets.Features({name: own for name, own in self._footer(path)[1].items() if name in wanted})
-        options = {"columns": list(features), "fragment_scan_options": _BUFFERED, "batch_size": _BATCH_ROWS}
-        return load(self.format, self.store, path, features=features, **options).reshard().with_format("arrow")

@@ -6,6 +6,7 @@ from functools import lru_cache
 from typing import Any
 
 import av
+import av.filter
 import numpy as np
 from av.video.reformatter import ColorTrc, VideoReformatter
 

@@ -91,8 +91,9 @@ class _Reader:
         ahead = key == self._passed + 1 or (key > self._passed and self._timeline.numbered)
         if ahead and (packet := self._reach(key)) is not None:
             return packet
-        # A program stream's packets are cut anywhere, so the first after a seek can't be trusted.
-        for margin in () if self._timeline.numbered else _SEEK_MARGINS[self._container.format.name == "mpeg" :]:
+        # Just after a seek, a program stream's packet is cut anywhere, and a Dahua recording's time is a guess.
+        needs_run_up = self._container.format.name in ("mpeg", "dhav")
+        for margin in () if self._timeline.numbered else _SEEK_MARGINS[needs_run_up:]:
             with suppress(av.FFmpegError):
                 place = int(self._timeline.keys[key] - margin / self._timeline.tick)
                 self._container.seek(place, stream=self._stream)

@@ -59,11 +59,8 @@ class Video:
         # Frames that are counted from a keyframe may run out before the last numbers, without any damage.
         self.sure_until = stamps[-1] - _MOST_LEADING_FRAMES * self.timeline.numbered
         later = self.timeline.keys[self.timeline.keys > self.start][:2]
-        alone = [sound(frame) for key in later for frame in decoded(path, self.timeline, key[None])]
-        if alone and not any(alone):
+        if len(later) and not any(map(sound, decoded(path, self.timeline, later))):
             self.timeline = replace(self.timeline, lead_in=1)  # intra refresh, as low-latency cameras use
-        if alone and len(self.timeline.keys) > len(stamps) / 2 and not all(own and own.key_frame for own in alone):
-            self.timeline = replace(self.timeline, keys=self.timeline.keys[:1], lead_in=0)  # a recorder marked them all
 
     def _stretch(self) -> Stretch | None:
         """From keyframes all over the video, so that a scene that warms up stays in range."""

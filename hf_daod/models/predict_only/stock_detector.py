@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -81,11 +82,14 @@ class StockDetector:
         if self._model_type in _READ_THE_MASK:
             inputs["pixel_mask"] = torch.stack([image.mask for image in images]).to(self.device)
         found = self._found(inputs, torch.tensor([image.extent for image in images], device=self.device))
-        return [Detections(*(each[key].cpu().numpy() for key in ("boxes", "labels", "scores"))) for each in found]
+        columns = ([each[key].cpu().numpy() for key in ("boxes", "labels", "scores")] for each in found)
+        return [Detections(boxes, self._label_of(rows), scores) for boxes, rows, scores in columns]
+
+    def _label_of(self, rows: np.ndarray) -> np.ndarray:
+        """Rows of the class head that share a name are one class."""
+        return np.array(first_rows(self.stock.config))[rows]
 
     def _found(self, inputs: dict[str, Tensor], extents: Tensor) -> list[dict[str, Tensor]]:
         """Each image's boxes, labels and scores. `extents` is (images, 2)."""
         output = self.stock(**inputs)
-        found = self.image_processor.post_process_object_detection(output, threshold=0, target_sizes=extents)
-        firsts = torch.tensor(first_rows(self.stock.config), device=self.device)
-        return [each | {"labels": firsts[each["labels"]]} for each in found]
+        return self.image_processor.post_process_object_detection(output, threshold=0, target_sizes=extents)

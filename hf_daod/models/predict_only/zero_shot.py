@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -21,6 +22,9 @@ class ZeroShot(StockDetector):
         self.processor, self.tokenizer = processor, processor.tokenizer
         # Datasets write traffic_light. For Grounding DINO, a full stop or a question mark would end the phrase.
         self.phrases = [" ".join(re.sub(r"[_.?]", " ", name).lower().split()) for name in classes]
+
+    def _label_of(self, rows: np.ndarray) -> np.ndarray:
+        return rows
 
     def prompted_with(self, classes: Sequence[str]) -> Self:
         """Another detector with the same weights."""
