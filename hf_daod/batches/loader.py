@@ -119,7 +119,7 @@ class Loader:
         own = torch.stack([torch.tensor([sample.size for sample in each]).amax(0) for each in samples.values()])
         parts: list[dict[str, Any]] = [{} for _ in range(self.accumulation)]
         for (stream, each), canvas in zip(samples.items(), distributed.largest(own).tolist(), strict=True):
-            if self.views[stream].largest_side is not None:
+            if self.views[stream].largest_side is not None and self.preprocessing.pad_size is None:
                 # Each new shape costs oneDNN and cuDNN a plan for every layer, so random sizes share a few canvases.
                 canvas = [-(-side // _CANVAS_STEP) * _CANVAS_STEP for side in canvas]
             collate: Any = source_batch

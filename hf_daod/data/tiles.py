@@ -20,8 +20,9 @@ _LEAST_VISIBLE = 0.3  # of an object's area, or a tile doesn't count it
 _WHOLE_SIDE = 1000  # pixels that the short side of a whole view keeps, at least
 _LEAST_IN_WHOLE = 0.01  # of its short side. Smaller objects are left to the tiles.
 _EMPTY_PER_BUSY = 0.25  # tiles of an image, at most
-_STANDS_OUT = 0.25  # of the way from the contrast of an image's plainest tiles to that of its busiest
-_CELLS, _SURROUND = 64, 6  # along a tile's side; and the radius in cells within which contrast is measured
+_STANDS_OUT, _NOISE = 1.5, 4  # times the contrast of an image's plainest tiles, plus so many grey levels
+_TEXTURE, _LEAST_CHANCE = 12, 0.2  # with such contrast even the plainest tiles may have objects
+_CELLS, _SURROUND = 64, 4  # along a tile's side; and the radius in cells within which contrast is measured
 # Cursors count in these, so a change breaks resuming.
 _LEAST_DRAWN, _PIXELS_PER_DRAWN = 16, 400_000  # tiles of a decoded image, which so costs about as much for each
 _MOST_MIXED, _MOST_HELD_PIXELS = 8, 32_000_000  # images whose tiles are shuffled together, and of those tiles
@@ -78,15 +79,15 @@ def _has_large_objects(record: Record, grid: Grid) -> bool:
     return bool((_longest_sides(external.boxes * (grid.size * 2)) > grid.side).any())
 
 
-def _stand_out(image: Image.Image, grid: Grid) -> np.ndarray:
-    """(tiles,) bool: those in which something differs from its surroundings, as an object does from plain ground."""
+def _chances_by_contrast(image: Image.Image, grid: Grid) -> np.ndarray:
+    """A tile is busy if something differs from its surroundings more than in the plainest tiles."""
     grey = image.reduce(cell := max(2, grid.side // _CELLS)).convert("L")
     contrast = np.asarray(ImageChops.difference(grey, grey.filter(ImageFilter.BoxBlur(_SURROUND))))
     # Half of what two tiles share belongs to each.
     cores = grid.boxes + round(OVERLAP / 2 * grid.side) * np.array([1, 1, -1, -1]) * (grid.boxes != (0, 0, *grid.size))
     peaks = np.array([contrast[top:bottom, left:right].max(initial=0) for left, top, right, bottom in cores // cell])
-    plain = np.quantile(peaks, 0.05)
-    return peaks > plain + _STANDS_OUT * (peaks.max() - plain)
+    is_busy = peaks > _STANDS_OUT * np.quantile(peaks, 0.05) + _NOISE
+    return np.maximum(_chances(is_busy), _LEAST_CHANCE * (peaks > _TEXTURE))
 
 
 def _chances(is_busy: np.ndarray) -> np.ndarray:
@@ -106,7 +107,9 @@ def _drawn(chances: np.ndarray, most: int, rng: np.random.Generator) -> np.ndarr
     return order[np.diff(reached, prepend=0) > 0]
 
 
-def some_tiles(record: Record, side: int | None, rng: np.random.Generator | None = None) -> list[Record]:
+def some_tiles(
+    record: Record, side: int | None, rng: np.random.Generator | None = None, also_whole: bool = False
+) -> list[Record]:
     """Few of them are empty. An image no larger than a tile stays as it is."""
     rng = rng or np.random.default_rng(0)
     try:
@@ -116,8 +119,8 @@ def some_tiles(record: Record, side: int | None, rng: np.random.Generator | None
     except UnreadableImage:
         return [record]  # whoever reads it names and counts it
     grid, objects = Grid(size := image.size, side), record.annotations
-    chances = _chances(_stand_out(image, grid) if objects is None else _with_objects(objects, grid))
-    views = [whole_view(record, image, side)] if _has_large_objects(record, grid) else []
+    chances = _chances_by_contrast(image, grid) if objects is None else _chances(_with_objects(objects, grid))
+    views = [whole_view(record, image, side)] if also_whole or _has_large_objects(record, grid) else []
     for tile in grid.boxes[_drawn(chances, max(_LEAST_DRAWN, size[0] * size[1] // _PIXELS_PER_DRAWN), rng)]:
         unplaced = replace(as_tile(record, image, tile), annotations=objects, external=record.external)
         views.append(_shown(unplaced, size, tile))
@@ -127,8 +130,9 @@ def some_tiles(record: Record, side: int | None, rng: np.random.Generator | None
 class Tiled(Dataset):
     """Each visit to an image decodes it once, and draws `some_tiles`."""
 
-    def __init__(self, images: Dataset, side: int) -> None:
-        self.images, self.side, self.size = images, side, None
+    def __init__(self, images: Dataset, side: int, also_whole: bool = False) -> None:
+        """Otherwise an image is seen whole only if its labels have an object that is larger than a tile."""
+        self.images, self.side, self.also_whole, self.size = images, side, also_whole, None
         self.name, self.format, self.revision = images.name, images.format, images.revision
         self.classes, self.category_ids = images.classes, images.category_ids
 
@@ -144,12 +148,12 @@ class Tiled(Dataset):
         return round(images * mean(counts or [1]))
 
     def targets(self) -> Sequence[Dataset]:
-        return [Tiled(target, self.side) for target in self.images.targets()]
+        return [Tiled(target, self.side, self.also_whole) for target in self.images.targets()]
 
     def __iter__(self) -> Iterator[Record]:
         """One visit to each image."""
         rng = np.random.default_rng(0)
-        return (view for record in self.images for view in some_tiles(record, self.side, rng))
+        return (view for record in self.images for view in some_tiles(record, self.side, rng, self.also_whole))
 
     def endless(
         self, seed: int, cursor: Cursor = None, shard: tuple[int, int] = (0, 1)
@@ -160,7 +164,7 @@ class Tiled(Dataset):
         for number in count(first):
             rng, views = np.random.default_rng([seed % 2**64, shard[0], number]), list[Record]()
             for record, after in islice(records, _MOST_MIXED):  # noqa: B007
-                views += some_tiles(record, self.side, rng)
+                views += some_tiles(record, self.side, rng, self.also_whole)
                 if len(views) * self.side**2 >= _MOST_HELD_PIXELS:
                     break
             for place, index in enumerate(rng.permutation(len(views))[taken:], taken + 1):
@@ -168,5 +172,5 @@ class Tiled(Dataset):
             before, taken = after, 0
 
 
-def with_tiles(dataset: Dataset, side: int | None) -> Dataset:
-    return dataset if side is None else Tiled(dataset, side)
+def with_tiles(dataset: Dataset, side: int | None, also_whole: bool = False) -> Dataset:
+    return dataset if side is None else Tiled(dataset, side, also_whole)

@@ -47,6 +47,10 @@ def confident(
     found, (height, width) = result.detections.above(threshold), result.size
     clipped, has_area = clean_boxes(found.boxes, (width, height), Counter())
     firsts = np.sort(np.unique(found.boxes, axis=0, return_index=True)[1])
+    if result.most is not None:  # joining tiles has moved the box of each class a little
+        from hf_daod.inference.seams import unrivalled
+
+        firsts = unrivalled(found)
     kept = of_labels(replace(found, boxes=clipped).only(firsts[has_area[firsts]]), labels)
     names = tuple(classes[label] for label in kept.labels)
     prediction = Prediction(kept.boxes, kept.labels, kept.scores, result.record.name, width, height, names)

@@ -89,31 +89,41 @@ class PaddingTrial:
             with suppress(UnreadableImage):
                 pixels = resize_to_bytes(read_pixels(record), self.preprocessing)
                 views.append(_padded_side(pixels, self.preprocessing))
-        # An export of ours that records no way has learnt to exclude the padding, unless it was trained on since.
-        is_ours = hasattr(detector.stock.config, "detection_threshold")
-        ways: list[Padding] = ["excluded", "masked", "visible"] if is_ours else ["visible", "masked"]
+        # An export that records no way has learnt to exclude the padding, unless it was trained on since.
+        ways: list[Padding] = ["excluded", "masked", "visible"] if detector.is_export else ["visible", "masked"]
         for way in ways:
             tried = copy.copy(detector)
             tried.padding = way
             again = sum(_steadiness(tried, self.preprocessing, *view) for view in views)
             self._evidence[way] += again * (_HEAD_START if way == ways[0] else 1)  # type: ignore[assignment]
         (detector.padding, best), (_, second) = self._evidence.most_common(2)
-        self._images += len(views)
-        if best - second > _CLEAR_LEAD or self._images >= _MOST_IMAGES:
-            self._conclude(detector)
+        is_first, self._images = not self._images, self._images + len(views)
+        if best - second > _CLEAR_LEAD:
+            detector.record_padding(detector.padding)
+            logger.info(
+                "The model pads its images, and its boxes show that it was trained %s.", _WORDS[detector.padding]
+            )
+        elif self._images >= _MOST_IMAGES:
+            self._conclude_in_doubt(detector)
+        elif is_first and len(records) < IMAGES_AT_A_TIME:  # no more may come
+            self._warn(detector)
 
-    def _conclude(self, detector: Detector) -> None:
-        detector.record_padding(detector.padding)
-        logger.info(
-            "The model pads its images, and its boxes show that it was trained %s. If not, set detection_padding in "
-            "its config.json.",
+    def _warn(self, detector: Detector) -> None:
+        logger.warning(
+            "The model pads its images, and these don't show clearly how it was trained. It seems to be %s. To be "
+            "sure, set detection_padding in its config.json: to visible if training had no pixel_mask, as in "
+            "transformers' guide, and to masked if it had.",
             _WORDS[detector.padding],
         )
 
+    def _conclude_in_doubt(self, detector: Detector) -> None:
+        detector.record_padding(detector.padding)
+        self._warn(detector)
+
     def settle(self, records: Iterable[Record]) -> None:
         """On as many of the first records as it takes."""
-        chunks = batched(islice(records, _MOST_IMAGES), IMAGES_AT_A_TIME)
+        chunks = batched(islice(records, _MOST_IMAGES), IMAGES_AT_A_TIME) if self.is_open else iter(())
         while self.is_open and (chunk := next(chunks, None)):
             self.look_at(chunk)
         if self.is_open and isinstance(self.detector, Detector):
-            self._conclude(self.detector)
+            self._conclude_in_doubt(self.detector)

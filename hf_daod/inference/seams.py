@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
+from scipy.spatial import KDTree
 
 from hf_daod.core.records import Detections
 from hf_daod.core.tiling import Grid
@@ -14,6 +15,7 @@ _SAME_OBJECT = 0.5  # IoU, of the parts that lie in both tiles
 _MARGIN = 0.03  # of a tile's side. A box that ends so near a seam may go on beyond it.
 _CUT_VOTE = 0.5  # of a tile that sees an object cut, against 1 for one that sees it whole
 _PIECE = 0.7  # the share of a cut box that lies in a large object, of which it is then a piece
+_COINCIDENT, _RIVALS = 0.8, 8  # an IoU, and the nearest boxes that are tried for it
 _AROUND = np.array([-1, 0, 1])
 
 
@@ -110,3 +112,15 @@ def joined(by_tile: Sequence[Detections], whole: Detections, grid: Grid) -> Dete
         is_kept[pieces[inside & (result.labels[pieces] == label)]] = False
     result = Detections.joined([result.only(is_kept), whole])
     return result.only(np.argsort(-result.scores, kind="stable"))
+
+
+def unrivalled(found: Detections) -> np.ndarray:
+    """The places of the boxes that no better one nearly coincides with, whatever its class. They come best first."""
+    boxes, places = found.boxes, np.arange(len(found))
+    if len(found) < 2:
+        return places
+    nearest = KDTree(boxes).query(boxes, min(_RIVALS, len(found)))[1]  # (boxes, rivals)
+    sides = np.minimum(boxes[:, None, 2:], boxes[nearest, 2:]) - np.maximum(boxes[:, None, :2], boxes[nearest, :2])
+    shared, areas = sides.clip(0).prod(-1), box_areas(boxes)
+    coincide = shared > _COINCIDENT * (areas[:, None] + areas[nearest] - shared)
+    return places[~(coincide & (nearest < places[:, None])).any(1)]

@@ -9,17 +9,18 @@ from queue import SimpleQueue
 
 import numpy as np
 
-from hf_daod.core.records import Detections, Record
+from hf_daod.core.records import Dataset, Detections, Record
 from hf_daod.core.tiling import Grid
 from hf_daod.data.cleaning import box_areas
 from hf_daod.data.images.decoding import decode
 from hf_daod.data.tiles import as_tile, whole_view
-from hf_daod.inference.predictor import MOST_DETECTIONS, Result, detect_whole, unsuppressed
+from hf_daod.inference.predictor import MOST_DETECTIONS, Result, detect_whole, readable_results, unsuppressed
 from hf_daod.models.detector import Detector
 from hf_daod.models.predict_only.stock_detector import StockDetector
 from hf_daod.models.preprocessing import Preprocessing
 
 _FAINT = 0.01  # Most of a tile's boxes score less, and would only slow the joining.
+_IMAGES_ASKED = 8
 _DUPLICATE = 0.7  # IoU
 
 
@@ -75,3 +76,11 @@ def detect(
     if preprocessing.tile is None:
         return find(records)
     return _in_tiles(find, records, preprocessing.tile, min(all_above, detector.threshold))
+
+
+def finds_large_objects(detector: Detector, preprocessing: Preprocessing, dataset: Dataset) -> bool:
+    """Whether it is sure of any that is larger than a tile, in the first whole images."""
+    find = partial(detect_whole, detector, preprocessing, workers=0)
+    results = readable_results(find, islice(dataset, _IMAGES_ASKED))
+    boxes = (result.detections.above(detector.threshold).boxes for result in results)
+    return any((own[:, 2:] - own[:, :2] > preprocessing.tile).any() for own in boxes)

@@ -1,5 +1,6 @@
 """Test-time augmentation, and the merging of several opinions on one image. Boxes are relative."""
 
+import copy
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -49,6 +50,10 @@ def detect_augmented(detector: Detector, images: Images, augmentation: Augmentat
     if augmentation.scale != 1:
         size = [max(1, round(side * augmentation.scale)) for side in pixels.shape[2:]]
         pixels = F.interpolate(pixels, size, mode="bilinear", antialias=True)
+        if detector.pad_size and detector.padding == "masked":  # it can't see its canvas, and expects the usual share
+            height, width = (round(side * augmentation.scale) for side in detector.pad_size)
+            detector = copy.copy(detector)
+            detector.pad_size = height, width
     found = best_classes(detector.predict(Images(pixels, ((pixels.shape[2], pixels.shape[3]),) * len(pixels))))
     return [each.mirrored() for each in found] if augmentation.mirrored else found
 

@@ -148,6 +148,11 @@ class Detector(nn.Module, ABC):
         """No file of a model says how it was trained, unless a run has recorded it."""
         return not (self.pad_size and self.reads_mask) or hasattr(self.stock.config, "detection_padding")
 
+    @property
+    def is_export(self) -> bool:
+        """Whether a run has written it."""
+        return hasattr(self.stock.config, "detection_threshold")
+
     def record_padding(self, padding: Padding) -> None:
         self.padding = self.stock.config.detection_padding = padding
 

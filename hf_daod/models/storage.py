@@ -134,6 +134,9 @@ def load_weights(kind: Any, location: str, config: Any, flag: str = "--model") -
         stock, report = kind.from_pretrained(
             location, config=config, output_loading_info=True, key_mapping=_WRAPPERS, **options
         )
+    # Saving would undo each renaming.
+    renamings = getattr(stock, "_weight_conversions", None) or []
+    renamings[:] = [own for own in renamings if _WRAPPERS.keys().isdisjoint(own.source_patterns)]
     if has_adapter:
         adapters.require_whole(report, location, flag)
         adapters.merge_adapters(stock)

@@ -20,6 +20,7 @@ SOURCE_HEAD_TRANSFER = (
 # Thresholds. The one that maximises expected F1 lets false alarms breed from round to round, so it is raised.
 THRESHOLD_RAISE = 1.25
 LEAST_CLASS_SHARE = 0.5  # of all classes' threshold, or a class that the target lacks would be learnt from its noise
+RARE_SHARE, RARE_THRESHOLD = 0.2, 0.45  # with enlarged views: of the commonest class's boxes; and such a class's score
 DOUBTFUL_SHARE = 0.3  # of a threshold. Above it a box is neither an object nor background.
 
 # The ensemble's vote on a pseudo-label, against the teacher's 1. At equal votes the teacher confirms its own errors.
@@ -34,3 +35,4 @@ LOOKS_APART, MOST_LOOKS, LEAST_IMAGES_OF_A_LOOK = 0.8, 6, 8
 FOLDS = 4
 TRUSTS, TRUST_GAIN = (1, 0.01, 0.3, 3), 0.02  # factors on the detector's vote; the share of AP50 by which 1 is ahead
 BOXES_TO_SET_A_THRESHOLD = 10
+BOXES_TO_WEIGH_A_VOTE = 30  # on 11 hard ones a good detector lost its vote, and the export 17 points

@@ -9,7 +9,7 @@ from torch import Tensor
 from hf_daod.core.records import Annotations, Detections, Record
 from hf_daod.data.images.decoding import image_size
 from hf_daod.evaluation.scoring import ClassMatches, matches_by_class, weighted_ap50
-from hf_daod.pseudo_labels.constants import BOXES_TO_SET_A_THRESHOLD, TRUST_GAIN, TRUSTS
+from hf_daod.pseudo_labels.constants import BOXES_TO_SET_A_THRESHOLD, BOXES_TO_WEIGH_A_VOTE, TRUST_GAIN, TRUSTS
 
 _THRESHOLDS = np.arange(0.05, 0.8, 0.025)
 _SMOOTHING = np.array([1, 2, 3, 2, 1]) / 9  # over neighbouring thresholds, since F1 on a few boxes is ragged
@@ -38,7 +38,7 @@ class LabelledImages:
         for factor in TRUSTS:
             for label, matches in self._matches(merged(np.full(self.classes, factor))).items():
                 value = weighted_ap50(matches, weights) * (1 + TRUST_GAIN * (factor == 1))
-                if value > best[label]:
+                if value > best[label] and (factor == 1 or len(matches.object_images) >= BOXES_TO_WEIGH_A_VOTE):
                     trust[label], best[label] = factor, value
         return trust
 

@@ -76,7 +76,7 @@ class LabelledTarget(MappedDataset):
 
     def _labels(self, records: list[Record]) -> list[bytes]:
         labeller, preprocessing = self._load()
-        PaddingTrial(labeller, preprocessing).settle(records)
+        PaddingTrial(labeller, preprocessing).settle(self.original)  # on the same images in every process and sitting
         table = self._table(labeller.classes)
         find = partial(detect, labeller, preprocessing, all_above=labeller.threshold, workers=self._workers)
         results = readable_results(find, records)  # training names and counts the others

@@ -5,9 +5,13 @@ from collections.abc import Sequence
 import numpy as np
 
 from hf_daod.core.records import CONFIDENT, Annotations, Detections
-from hf_daod.pseudo_labels.constants import DOUBTFUL_SHARE, LEAST_CLASS_SHARE, THRESHOLD_RAISE
-
-_RARE_SHARE, _RARE_THRESHOLD = 0.2, 0.45  # of the commonest class's boxes; and a score on the common scale
+from hf_daod.pseudo_labels.constants import (
+    DOUBTFUL_SHARE,
+    LEAST_CLASS_SHARE,
+    RARE_SHARE,
+    RARE_THRESHOLD,
+    THRESHOLD_RAISE,
+)
 
 
 def _threshold(scores: np.ndarray) -> float:
@@ -35,8 +39,8 @@ def with_enlarged_views(images: Sequence[Detections], thresholds: np.ndarray) ->
     found, common = Detections.joined(images), thresholds.clip(max=CONFIDENT)
     counts, best = np.bincount(found.above(CONFIDENT).labels, minlength=len(thresholds)), np.zeros_like(thresholds)
     np.maximum.at(best, found.labels, found.scores)
-    rare = np.maximum(common, np.minimum(_RARE_THRESHOLD, best / THRESHOLD_RAISE))
-    return np.where(counts < _RARE_SHARE * counts.max(), rare, common).astype(np.float32)
+    rare = np.maximum(common, np.minimum(RARE_THRESHOLD, best / THRESHOLD_RAISE))
+    return np.where(counts < RARE_SHARE * counts.max(), rare, common).astype(np.float32)
 
 
 def as_truth(found: Detections, thresholds: np.ndarray) -> Annotations:

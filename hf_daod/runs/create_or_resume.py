@@ -10,6 +10,7 @@ from hf_daod.core.errors import UserError
 from hf_daod.core.records import Dataset
 from hf_daod.core.run_folder import START, RunFolder
 from hf_daod.inference.padding import PaddingTrial
+from hf_daod.inference.tiled import finds_large_objects
 from hf_daod.inference.visibility import Visibility
 from hf_daod.models.detector import Execution
 from hf_daod.models.families.catalog import as_detector
@@ -61,13 +62,16 @@ def _begin(
     record.gains_from_bf16 = gains_from_bf16(detector)
     record.mirror = mirrors_by_names(recipe.mirror, detector.classes)
     asks_of_mirror = record.mirror and recipe.mirror == "auto" and recipe.model is not None
-    if asks_of_mirror or not detector.is_padding_known:
+    asks_of_size = preprocessing.tile is not None and "target" in datasets and recipe.model is not None
+    if asks_of_mirror or asks_of_size or not detector.is_padding_known:
         asked = as_detector(copy.deepcopy(detector.stock), execution=Execution(attention)).to(device).eval()
         asked.prepare_for(preprocessing)
         familiar = seen["source" if "source" in datasets else "target"]
         if not detector.is_padding_known:
             PaddingTrial(asked, preprocessing).settle(familiar)
             detector.record_padding(asked.padding)
+        if asks_of_size:
+            record.whole_target = finds_large_objects(asked, preprocessing, datasets["target"])
         if asks_of_mirror:
             bf16 = uses_bf16(recipe, device, record.gains_from_bf16)
             record.mirror = mirrors_by_answers(asked, preprocessing, familiar, recipe.seed, bf16)

@@ -82,7 +82,7 @@ def migrated_record(record: dict[str, Any]) -> dict[str, Any]:
     """Its `format_version` stays until `migrate_files` has been called."""
     for migrate in (_record_from_1, _record_from_2)[record["format_version"] - 1 :]:
         record = migrate(record)
-    return record
+    return record | {"requested": {"tile": None} | record["requested"]}
 
 
 def migrate_files(folder: RunFolder, record: Mapping[str, Any]) -> None:

@@ -62,6 +62,7 @@ class RunRecord:
     results: dict[str, dict[str, Any]] = field(default_factory=dict)  # of the start and each finished stage
     kept_defaults: dict[str, Any] = field(default_factory=dict)  # by flag, from a version with other defaults
     mirror: bool = True  # as decided at the beginning
+    whole_target: bool = False  # is seen beside its tiles; the same
     gains_from_bf16: bool = False  # on a CPU; the same
     inputs: dict[str, Fingerprint] = field(default_factory=dict)  # by flag, as last trained on
     changed_inputs: list[str] = field(default_factory=list)  # the flags of those that changed after training began

@@ -73,7 +73,7 @@ class Stages:
     tile: int | None = None
 
     def _as_trained_on(self) -> dict[str, Dataset]:
-        datasets = as_trained_on(self.datasets, self.tile)
+        datasets = as_trained_on(self.datasets, self.tile, self.record.whole_target)
         if "target" in datasets:
             given = self.recipe, self.record, self.folder, datasets["target"], self.accelerator.device
             datasets["target"] = with_labeller(*given)

@@ -1,4 +1,7 @@
-"""Which images are most worth labelling: one of each kind, and of its kind the one with the most doubtful objects."""
+"""Which images are most worth labelling: one of each kind, and of its kind the one with the most objects.
+
+Not those that the detector is least sure of: the labels also weigh its vote, and its worst images would silence it.
+"""
 
 import warnings
 from collections.abc import Sequence
@@ -30,8 +33,8 @@ class Candidate:
         return cls(thumbnail, suppressed(found, SAME_OBJECT))
 
     @property
-    def doubt(self) -> float:
-        return float((self.found.scores * (1 - self.found.scores)).sum())
+    def objects(self) -> float:
+        return float((self.found.scores**2).sum())
 
 
 def _features(candidates: Sequence[Candidate]) -> np.ndarray:
@@ -52,7 +55,7 @@ def most_worth_labelling(
     with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):  # of fewer distinct images than kinds
         kinds = KMeans(min(count + len(labelled), len(both)), n_init=1, random_state=seed).fit_predict(_features(both))
     sizes, taken = np.bincount(kinds), np.bincount(kinds[len(candidates) :], minlength=kinds.max() + 1)
-    left = sorted(range(len(candidates)), key=lambda place: -candidates[place].doubt)
+    left = sorted(range(len(candidates)), key=lambda place: -candidates[place].objects)
     thumbnails, chosen = [each.thumbnail for each in labelled], list[int]()
     while left and len(chosen) < count:
         left.remove(place := min(left, key=lambda place: (taken[kinds[place]], -sizes[kinds[place]])))

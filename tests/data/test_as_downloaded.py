@@ -44,7 +44,8 @@ def test_archives_go_before_a_thumbnail_but_not_before_what_was_unpacked_from_th
     with zipfile.ZipFile(tmp_path / "train.zip", "w") as archive:
         for number in range(3):
             archive.writestr(f"{number}.png", png(number))
-    assert read(tmp_path, labels=False).size == 3
+    dataset = read(tmp_path, labels=False)
+    assert dataset.size == 3 and ["thumbnail.jpg"] in map(list, dataset.problem_files.values())
     zipfile.ZipFile(tmp_path / "train.zip").extract("0.png", tmp_path)
     assert names(read(tmp_path, labels=False)) == ["0.png", "thumbnail.jpg"]
 
@@ -75,9 +76,10 @@ def test_a_filter_by_index_counts_over_all_shards():
 
 
 @pytest.mark.parametrize("folder", ["", "images/"])
-def test_numbered_frames_are_one_video_in_any_folder(folder):
+def test_numbered_frames_are_parted_by_their_content_in_any_folder(folder):
     pixels = np.random.default_rng(0).integers(0, 256, (6, 24, 24), np.uint8)
-    assert not scenes.Thumbnails([f"{folder}frame_{n:06}.png" for n in range(6)], pixels).scenes().any()
+    found = scenes.Thumbnails([f"{folder}frame_{n:06}.png" for n in range(12)], pixels.repeat(2, 0)).scenes()
+    assert found.tolist() == np.arange(6).repeat(2).tolist()
 
 
 def test_among_thousands_every_near_copy_is_found_and_no_other():

@@ -84,7 +84,7 @@ def test_a_thermal_clip_has_one_stretch_as_a_deep_image_of_all_its_frames_would(
         "<u2"
     )
     Image.fromarray(np.vstack(values)).save(tmp_path / "all.png")
-    video = write_planes(tmp_path / "thermal.mkv", values, "gray16le", gop_size=1)
+    video = write_planes(tmp_path / "thermal.mkv", values, "gray16le")
     np.testing.assert_array_equal(np.vstack(pixels(read(video, labels=False))), pixels(read(tmp_path / "all.png"))[0])
 
 

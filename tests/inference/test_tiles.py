@@ -9,13 +9,13 @@ from PIL import Image
 
 import hf_daod
 from hf_daod import UserError
-from hf_daod.core.records import Annotations, Detections
+from hf_daod.core.records import Annotations, Detections, Record
 from hf_daod.core.tiling import Grid
 from hf_daod.data import tiles
 from hf_daod.data.cleaning import box_areas
 from hf_daod.data.images.decoding import decode, read_header
 from hf_daod.evaluation import scoring
-from hf_daod.inference.seams import joined
+from hf_daod.inference.seams import joined, unrivalled
 from tests.data.reading import read
 from tests.miniatures import Scene, write_coco
 from tests.reference import DETECTOR
@@ -142,3 +142,34 @@ def test_an_image_past_pillows_own_limit_is_read_and_that_limit_stays(tmp_path):
     limit = Image.MAX_IMAGE_PIXELS
     Image.new("1", (15_000, 12_500)).save(tmp_path / "a.png", compress_level=1)
     assert read_header(tmp_path / "a.png", "a")[:2] == (15_000, 12_500) and limit == Image.MAX_IMAGE_PIXELS
+
+
+def test_an_object_that_two_tiles_give_two_classes_has_one():
+    rows = [[[82, 10, 96, 40, 0, 0.8], [82, 10, 96, 40, 1, 0.4]], [[84, 11, 96, 40, 0, 0.7], [84, 11, 96, 40, 1, 0.5]]]
+    found = joined(list(map(Detections.from_rows, rows)), NOTHING, Grid((180, 100), 100))
+    assert len(found) == 2 and found.labels[unrivalled(found)].tolist() == [0]
+
+
+def test_a_bright_timestamp_does_not_hide_faint_objects_from_training():
+    pixels = np.full((800, 1200, 3), 100, np.uint8)
+    pixels[:, :600][(np.arange(800) % 50 < 8)[:, None] & (np.arange(600) % 50 < 8)] = 125
+    pixels[-30:-20, -90:-10] = 255
+    drawn = tiles.some_tiles(Record("a", 1, Image.fromarray(pixels), None), 100)
+    assert np.mean([(np.asarray(decode(own)) == 125).any() for own in drawn]) > 0.7
+
+
+def test_a_target_is_also_learnt_whole_where_the_detector_finds_objects_larger_than_a_tile(tmp_path):
+    (tmp_path / "large").mkdir()
+    shapes.picture(0)[0].resize((512, 384)).save(tmp_path / "large/a.png")
+    adapt("dru", run := tmp_path / "run", target=tmp_path / "large", tile=96, steps=1)
+    assert json.loads((run / "run.json").read_text())["whole_target"]
+    assert len(hf_daod.Predictor(DETECTOR, tile=96)(tmp_path / "large/a.png").boxes) >= 2
+
+
+def test_a_run_that_began_without_tiles_refuses_them(sheets, tmp_path):
+    adapt("dru", tmp_path, target=sheets, steps=1)
+    record = json.loads((tmp_path / "run.json").read_text())
+    del record["requested"]["tile"], record["whole_target"]
+    (tmp_path / "run.json").write_text(json.dumps(record))
+    with pytest.raises(UserError, match="--tile was null and is now 96"):
+        adapt("dru", tmp_path, target=sheets, steps=1, tile=96)

@@ -24,6 +24,7 @@ from hf_daod.models import adapters
 from hf_daod.models.families.catalog import as_detector
 from hf_daod.models.losses.detection import detection_loss
 from hf_daod.models.preprocessing import Preprocessing
+from hf_daod.runs.inputs.detector import DetectorOptions, first_detector
 from tests.families import FAMILIES, tiny_stock
 from tests.reference import DETECTOR
 from tests.runs import CLASSES, adapt
@@ -95,6 +96,12 @@ def test_trainers_folders_and_a_missing_processor(tmp_path):
 
 def test_wrapped_weights_and_a_processor_that_does_not_resize(tmp_path):
     assert ap50(edited(tmp_path / "a", {f"_orig_mod.module.{key}": own for key, own in WEIGHTS.items()})) == 98.9
+    assert (
+        round(
+            adapt("dru", tmp_path / "run", model=tmp_path / "a", target=SCENES, val=SCENES)["scores"]["before"]["AP50"]
+        )
+        == 99
+    )
     assert ap50(edited(tmp_path / "b", do_resize=False, size={"shortest_edge": 20, "longest_edge": 30})) == 98.9
 
 
@@ -128,6 +135,8 @@ def test_rows_that_share_a_name_are_one_class_also_when_the_model_is_narrowed(tm
     assert hf_daod.evaluate(SCENES, model).per_class_AP50 == hf_daod.evaluate(SCENES, DETECTOR).per_class_AP50
     summary = adapt("dru", tmp_path / "run", model=model, target=SCENES, val=SCENES, classes=["rectangle"], steps=1)
     assert summary["scores"]["before"]["per_class_AP50"] == {"rectangle": 100}
+    taught, _ = first_detector(DetectorOptions(model=str(model)), (), 0, may_add_classes=False, taught=["bus"])
+    assert sorted(taught.stock.config.id2label.values()) == sorted([*CLASSES, "rectangle", "bus"])
 
 
 @pytest.mark.parametrize(

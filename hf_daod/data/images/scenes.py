@@ -24,7 +24,7 @@ _CACHE_FROM = 200  # images
 # The part of a name that its relatives share: `clip_mp4-0007`, `clip_frame_0007`, `clip/frame0007`, and the name
 # from which Roboflow has made augmented copies.
 _ORIGIN = re.compile(
-    r".*[._](?:mp4|mov|avi|mkv|webm|m4v)(?=[-_#/])|.*(?<![a-z])frames?(?=[-_ ]?\d)|.+(?=\.rf\.[0-9a-f]{32}\.)", re.I
+    r".*[._](?:mp4|mov|avi|mkv|webm|m4v)(?=[-_#/])|.+(?<![a-z])frames?(?=[-_ ]?\d)|.+(?=\.rf\.[0-9a-f]{32}\.)", re.I
 )
 
 
@@ -63,7 +63,10 @@ class Thumbnails:
         edges, rows = _edges(self.pixels), range(len(self.names))
         order = sorted(rows, key=lambda row: _natural_order(self.names[row]))
         neighbours = [(a, b) for a, b in pairwise(order) if edges[a] @ edges[b] > _NEXT_FRAME]
-        origins = grouped(zip(map(_origin, self.names), rows, strict=True))
+        # A folder that holds all images says no more about them than no folder does.
+        folders = {name.rpartition("/")[0] for name in self.names}
+        names = [name.rpartition("/")[2] for name in self.names] if len(folders) == 1 else self.names
+        origins = grouped(zip(map(_origin, names), rows, strict=True))
         relatives = [(own[0], row) for own in origins.values() for row in own]
         links = np.array([*neighbours, *relatives, *_copies(self, self)]).T
         return connected_components(coo_array((np.ones(links.shape[1]), tuple(links)), (len(rows),) * 2))[1]

@@ -7,6 +7,7 @@ from datasets.load import infer_module_for_data_files_list
 
 from hf_daod.core.errors import UserError
 from hf_daod.core.grouping import grouped
+from hf_daod.data.files.kinds import unread_media
 from hf_daod.data.images.decoding import is_image_name
 from hf_daod.data.options import DataOptions
 from hf_daod.data.splits import Purpose
@@ -22,6 +23,7 @@ from hf_daod.data.streams.webdataset import WebDataset
 
 logger = logging.getLogger(__name__)
 
+BESIDE = "images beside the archives, taken for previews and left out"
 _IMAGES = "imagefolder"
 _OTHER_BUILDERS = ("webdataset", "parquet", "json", "csv", "hdf5", "lance", "vortex")  # whose rows can hold images
 
@@ -81,4 +83,7 @@ def _open_zips(
     }
     if not parted:
         by_archive = chosen_splits(splits_by_folder(images) or by_archive, images, options, purpose, store.location)
-    return ImageFolder(members, by_archive, options, labels, "zip")
+    layout = ImageFolder(members, by_archive, options, labels, "zip")
+    for problem, files in (unread_media(store.sizes) | {BESIDE: list(filter(is_image_name, store.sizes))}).items():
+        layout.unused |= {problem: layout.unused.get(problem, []) + files} if files else {}
+    return layout

@@ -18,6 +18,7 @@ from hf_daod.data.splits import Purpose
 from hf_daod.data.streams.storage.paths import FIFTYONE_INDEX, MOST_PREVIEWS, container_format, is_label_file, walk
 
 _MOST_PACKED_COMPARED = 1000  # images
+_LARGEST_PREVIEWS = 10  # times the archives' size
 
 
 def handles(location: Any) -> bool:
@@ -83,7 +84,8 @@ def _holds_containers(folder: Path) -> bool:
     # A clone of a Hub dataset has a thumbnail and some notes beside its archives.
     loose = {PurePosixPath(path).name for path in images}
     packed = list(islice((name for path in archives for name in _images_in(folder / path)), _MOST_PACKED_COMPARED))
-    return len(packed) > len(loose) and loose.isdisjoint(packed)
+    holds_more = len(packed) > len(loose) and size(archives) * _LARGEST_PREVIEWS > size(images)
+    return holds_more and loose.isdisjoint(packed) and not any(map(is_video_name, images))
 
 
 def _images_in(archive: Path) -> Iterator[str]:

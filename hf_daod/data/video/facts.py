@@ -1,5 +1,6 @@
 """What `inspect` and a run tell of a video."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from math import prod
@@ -15,7 +16,7 @@ if TYPE_CHECKING:  # it loads FFmpeg
     from hf_daod.data.video.frames import VideoFrames
 
 _QUICK_PIXELS = 2e9  # about 70 seconds of 720p, which decode in a few
-_PLACES_JUDGED = 8
+_PLACES_JUDGED, _BUSY = (4, 36), 0.5  # a few places are enough if they keep this share of their frames
 
 
 def is_quick_to_decode(videos: Sequence[Dataset]) -> bool:
@@ -45,12 +46,16 @@ class VideoFacts:
 
 
 def expected_images(dataset: Dataset) -> int | None:
-    """Its size without still frames. Past some 80 seconds of video that is an estimate, from places all over it."""
+    """Its size without still frames. For long video that is an estimate, from places all over it."""
     videos = [cast("VideoFrames", part) for part in parts_of(dataset) if hasattr(part, "kept_share")]
     if dataset.size is None or not videos:
         return dataset.size
     starts = np.cumsum([0, *(video.size for video in videos)])
-    places = ((np.arange(_PLACES_JUDGED) + 0.5) * starts[-1] / _PLACES_JUDGED).astype(int)
-    owners = np.searchsorted(starts, places, "right") - 1
-    share = mean(videos[owner].kept_share(place - starts[owner]) for owner, place in zip(owners, places, strict=True))
-    return dataset.size - int(starts[-1]) + max(len(videos), round(share * int(starts[-1])))
+    for count in _PLACES_JUDGED:
+        places = ((np.arange(count) + 0.5) * starts[-1] / count).astype(int)
+        owners = np.searchsorted(starts, places, "right") - 1
+        share = mean(videos[own].kept_share(place - starts[own]) for own, place in zip(owners, places, strict=True))
+        if share > _BUSY:
+            break
+    least = sum(min(own.size, math.ceil(own.video.timeline.seconds / 60) or 1) for own in videos)  # one a minute
+    return dataset.size - int(starts[-1]) + max(least, round(share * int(starts[-1])))

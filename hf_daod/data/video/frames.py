@@ -33,6 +33,7 @@ _CHANGE = 9  # of 255, in one cell's brightness or colour. Noise and compression
 _STRETCH = 10
 _STRETCHES_TO_A_KEPT_FRAME = 6  # whatever it shows, since dusk comes too slowly to count as a change
 _KEYFRAMES_TRIED = 16  # for a first frame
+_FRAMES_FOR_A_STRETCH = 16  # of deep values
 _MOST_LEADING_FRAMES = 8  # which follow a keyframe in the file, and are shown before it
 
 
@@ -63,9 +64,9 @@ class Video:
             self.timeline = replace(self.timeline, lead_in=1)  # intra refresh, as low-latency cameras use
 
     def _stretch(self) -> Stretch | None:
-        """From keyframes all over the video, so that a scene that warms up stays in range."""
-        keys = np.union1d(self.timeline.keys[self.timeline.keys > self.start], [self.start])
-        spread = np.unique(keys[np.linspace(0, len(keys) - 1, _KEYFRAMES_TRIED).round().astype(int)])
+        """From frames all over the video, so that a scene that warms up stays in range."""
+        stamps = self.timeline.stamps[self.timeline.stamps >= self.start]
+        spread = np.unique(stamps[np.linspace(0, len(stamps) - 1, _FRAMES_FOR_A_STRETCH).round().astype(int)])
         return stretch_for(filter(None, map(sound, decoded(self.path, self.timeline, spread))))
 
 

@@ -42,7 +42,8 @@ class _LastLayer(nn.Module):
 
 def _canvas_of(detector: Detector) -> Size | None:
     """That which the model's boxes are fractions of."""
-    return None if detector.is_padding_known and detector.padding == "excluded" else detector.pad_size
+    is_known = detector.is_padding_known or detector.is_export
+    return None if is_known and detector.padding == "excluded" else detector.pad_size
 
 
 def _mask_note(detector: Detector, size: Size) -> str | None:

@@ -166,9 +166,12 @@ def with_classes(inputs: InputOptions, datasets: dict[str, Dataset], classes: tu
     return matched
 
 
-def as_trained_on(datasets: Mapping[str, Dataset], tile: int | None) -> dict[str, Dataset]:
+def as_trained_on(datasets: Mapping[str, Dataset], tile: int | None, whole_target: bool = False) -> dict[str, Dataset]:
     """Validation images stay whole, since scores are of those."""
-    return {role: own if role.startswith("val") else with_tiles(own, tile) for role, own in datasets.items()}
+    return {
+        role: own if role.startswith("val") else with_tiles(own, tile, whole_target and role == "target")
+        for role, own in datasets.items()
+    }
 
 
 def source_classes(inputs: InputOptions, source: Dataset) -> tuple[str, ...]:

@@ -10,6 +10,7 @@ import torch
 
 from hf_daod.core.class_names import class_key, places_in
 from hf_daod.core.errors import UserError, require
+from hf_daod.core.records import PLACEHOLDER
 from hf_daod.core.tiling import check_tile
 from hf_daod.models.creation import PAPER_BACKBONE, DetectorConfig, new_model
 from hf_daod.models.detector import Detector
@@ -47,7 +48,8 @@ class DetectorOptions:
 def _narrowed(detector: Detector, wanted: Sequence[str], taught: Sequence[str]) -> tuple[str, ...]:
     """In the model's own spelling. Without any `wanted`, all of its own and those `taught`."""
     places = places_in(detector.classes, taught)
-    classes = (*detector.classes, *(name for name, place in zip(taught, places, strict=True) if place is None))
+    new = [name for name, place in zip(taught, places, strict=True) if place is None]
+    classes = (*(name for name in detector.classes if name != PLACEHOLDER or not new), *new)
     if not wanted:
         return classes
     own, places = {class_key(name): name for name in classes}, places_in(classes, wanted)
