@@ -20,7 +20,6 @@ SOURCE_HEAD_TRANSFER = (
 # Thresholds. The one that maximises expected F1 lets false alarms breed from round to round, so it is raised.
 THRESHOLD_RAISE = 1.25
 LEAST_CLASS_SHARE = 0.5  # of all classes' threshold, or a class that the target lacks would be learnt from its noise
-RARE_SHARE, RARE_THRESHOLD = 0.2, 0.45  # with enlarged views: of the commonest class's boxes; and such a class's score
 DOUBTFUL_SHARE = 0.3  # of a threshold. Above it a box is neither an object nor background.
 
 # The ensemble's vote on a pseudo-label, against the teacher's 1. At equal votes the teacher confirms its own errors.

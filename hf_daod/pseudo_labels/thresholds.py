@@ -4,14 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from hf_daod.core.records import CONFIDENT, Annotations, Detections
-from hf_daod.pseudo_labels.constants import (
-    DOUBTFUL_SHARE,
-    LEAST_CLASS_SHARE,
-    RARE_SHARE,
-    RARE_THRESHOLD,
-    THRESHOLD_RAISE,
-)
+from hf_daod.core.records import Annotations, Detections
+from hf_daod.pseudo_labels.constants import DOUBTFUL_SHARE, LEAST_CLASS_SHARE, THRESHOLD_RAISE
 
 
 def _threshold(scores: np.ndarray) -> float:
@@ -29,18 +23,6 @@ def class_thresholds(images: Sequence[Detections], classes: int) -> np.ndarray:
     found = Detections.joined(images)
     own = np.array([_threshold(found.scores[found.labels == label]) for label in range(classes)])
     return np.maximum(own, LEAST_CLASS_SHARE * _threshold(found.scores)).astype(np.float32)
-
-
-def with_enlarged_views(images: Sequence[Detections], thresholds: np.ndarray) -> np.ndarray:
-    """No teacher breeds errors then. A common class, sure of its large objects, must not lose its small ones.
-
-    Most faint boxes of a rare class lie on a common one's objects or on nothing, so it keeps only its surer ones.
-    """
-    found, common = Detections.joined(images), thresholds.clip(max=CONFIDENT)
-    counts, best = np.bincount(found.above(CONFIDENT).labels, minlength=len(thresholds)), np.zeros_like(thresholds)
-    np.maximum.at(best, found.labels, found.scores)
-    rare = np.maximum(common, np.minimum(RARE_THRESHOLD, best / THRESHOLD_RAISE))
-    return np.where(counts < RARE_SHARE * counts.max(), rare, common).astype(np.float32)
 
 
 def as_truth(found: Detections, thresholds: np.ndarray) -> Annotations:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from hf_daod.batches.views import Sample
 from hf_daod.core.errors import UserError
-from hf_daod.core.records import Dataset, Detections, Record
+from hf_daod.core.records import CONFIDENT, Dataset, Detections, Record
 from hf_daod.inference.passes import Passes, image_key
 from hf_daod.inference.tta import Augmentation
 from hf_daod.models.detector import Detector
@@ -32,7 +32,7 @@ from hf_daod.pseudo_labels.second_opinion import (
     source_examples,
 )
 from hf_daod.pseudo_labels.sources import with_external
-from hf_daod.pseudo_labels.thresholds import class_thresholds, with_enlarged_views
+from hf_daod.pseudo_labels.thresholds import class_thresholds
 from hf_daod.selection.adabn import choose_norms_by_look
 from hf_daod.selection.calibration_set import CalibrationSet
 from hf_daod.selection.consistency import flip_consistency
@@ -165,8 +165,8 @@ class Surveyor:
             ensemble.heads, found = fitting.teaching_heads, fitting.labels
         ensemble.known = dict(zip(map(image_key, pixels), found, strict=True))
         thresholds = class_thresholds(found, classes)
-        if ensemble.is_enlarged:
-            thresholds = with_enlarged_views(found, thresholds)
+        if ensemble.is_enlarged:  # sure of its large objects, it would lose the small ones. No teacher breeds errors.
+            thresholds = thresholds.clip(max=CONFIDENT)
         if labelled is None:
             return thresholds, fitting
         trust = np.ones(classes) if fitting is None else fitting.trust(ensemble.heads)

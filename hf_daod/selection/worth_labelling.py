@@ -1,4 +1,4 @@
-"""Which images are most worth labelling: one of each kind, and of its kind the one with the most objects.
+"""Which images are most worth labelling: one of each kind, and of its kind a typical one that has objects.
 
 Not those that the detector is least sure of: the labels also weigh its vote, and its worst images would silence it.
 """
@@ -53,9 +53,12 @@ def most_worth_labelling(
     """Places of up to `count` candidates. None is a near copy of another, or of a labelled image."""
     both = [*candidates, *labelled]
     with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):  # of fewer distinct images than kinds
-        kinds = KMeans(min(count + len(labelled), len(both)), n_init=1, random_state=seed).fit_predict(_features(both))
+        means = KMeans(min(count + len(labelled), len(both)), n_init=1, random_state=seed)
+        distances = means.fit_transform(_features(both))  # (images, kinds)
+    kinds, objects = distances.argmin(1), np.array([each.objects for each in both])
+    is_sparse = objects < [np.median(objects[kinds == kind]) for kind in kinds]
     sizes, taken = np.bincount(kinds), np.bincount(kinds[len(candidates) :], minlength=kinds.max() + 1)
-    left = sorted(range(len(candidates)), key=lambda place: -candidates[place].objects)
+    left = sorted(range(len(candidates)), key=lambda place: (is_sparse[place], distances[place].min()))
     thumbnails, chosen = [each.thumbnail for each in labelled], list[int]()
     while left and len(chosen) < count:
         left.remove(place := min(left, key=lambda place: (taken[kinds[place]], -sizes[kinds[place]])))
