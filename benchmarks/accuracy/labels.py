@@ -22,7 +22,8 @@ def twenty_labels(data: Data, choice: str, seed: int, folder: Path) -> Path:
     if choice == "suggested":
         images = hf_daod.suggest(data.model, data.target, folder / "suggested", COUNT, seed=seed) / "images"
         digests = set(map(file_digest, images.iterdir()))
-        records = [record for record in records if file_digest(record.image) in digests]
+        by_digest = {file_digest(record.image): record for record in records}  # a set may have copies
+        records = [record for digest, record in by_digest.items() if digest in digests]
     elif seed == 0 and listed.exists():
         records = [record for record in records if record.image.name in listed.read_text().split()]
     else:

@@ -66,7 +66,7 @@ def trained(start: Path, processor: Any, rows: list[dict[str, Any]], steps: int,
     settings = transformers.TrainingArguments(
         str(output),
         max_steps=steps,
-        learning_rate=1e-3,
+        learning_rate=5e-4,
         lr_scheduler_type="cosine",
         max_grad_norm=0.01,
         remove_unused_columns=False,
@@ -120,7 +120,7 @@ def box_by_onnx(model: Path, image: Path) -> list[float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--families", nargs="+", choices=SMALL_OF_EACH, default=list(SMALL_OF_EACH))
-    parser.add_argument("--steps", type=int, default=300)
+    parser.add_argument("--steps", type=int, default=900)
     parser.add_argument("--keep_mask", action="store_true", help="which the guide drops")
     parser.add_argument("--output", type=Path, default=Path("runs/guide"))
     options = parser.parse_args()

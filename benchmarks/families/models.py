@@ -67,7 +67,7 @@ SMALL = {
 }
 
 _DENSE = _DECODER | {"encoder_layers": 1, "encoder_ffn_dim": 64, "dropout": 0.0, "auxiliary_loss": True}
-_DENSE |= {"backbone_config": _resnet(16, [16, 32, 64, 96], 1) | {"model_type": "resnet"}}
+_DENSE |= {"backbone_config": _resnet(16, [16, 32, 64, 96], 1) | {"model_type": "resnet", "out_indices": [3]}}
 _WINDOWED = {"model_type": "lw_detr_vit", "hidden_size": 48, "num_hidden_layers": 2, "num_attention_heads": 2}
 _WINDOWED |= {"patch_size": 8, "image_size": 64, "pretrain_image_size": 64, "num_windows": 4, "out_indices": [1, 2]}
 SMALL_OF_EACH = SMALL | {

@@ -66,7 +66,7 @@ class Visibility:
                 f"The {kind} of {dataset.name} have up to {crowd:,} objects, and the model finds at most {queries} in "
                 f"one, a box for each query. Try {'a smaller ' * bool(preprocessing.tile)}--tile, or a model with more."
             )
-        return cls(notes, tiny >= _MOST)
+        return cls(notes, tiny > _MOST)
 
     def warn(self) -> list[str]:
         for note in self.notes:

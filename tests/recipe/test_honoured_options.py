@@ -158,7 +158,7 @@ def test_of_many_classes_only_the_highest_are_logged():
     ],
 )
 def test_the_card_credits_only_what_shaped_the_export(selection, headline, adabn):
-    summary = dict.fromkeys(("recipe", "threshold", "nms", "skipped_steps", "unreadable_images"), 0) | {
+    summary = dict.fromkeys(("recipe", "threshold", "nms", "tile", "skipped_steps", "unreadable_images"), 0) | {
         "method": {"title": "DRU", "changes": []},
         "detector": {"title": "RT-DETR"},
         "settings": {},

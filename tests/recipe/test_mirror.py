@@ -94,7 +94,7 @@ def test_a_run_on_arrows_mirrors_nothing_and_tells_what_is_wrong_with_its_data(t
     monkeypatch.setattr(loader, "make_sample", watch(make_sample, 1, "mirror"))
     monkeypatch.setattr("hf_daod.inference.passes.detect_augmented", watch(detect, 2, "mirrored"))
     options = {"source": data, "target": target, "val": data, "stages": "source_only+teaching", "steps": 2}
-    options |= {"model": reference.DETECTOR, "image_size": 8, "evaluate_every": 0}
+    options |= {"model": reference.DETECTOR, "image_size": 8, "tile": 0, "evaluate_every": 0}
     options["teacher"] = {"calibrate": True, "tta": True}
     summary = adapt("mrt", run, **options)
     assert len(mirrored) > 10 and not any(mirrored)

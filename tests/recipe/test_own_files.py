@@ -134,8 +134,8 @@ def test_an_output_inside_an_input_is_refused(tmp_path, output, flag):
     assert contents(tmp_path) == before
 
 
-@pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
-def test_an_oversized_target_image_stops_before_training(tmp_path):
+def test_an_oversized_target_image_stops_before_training(tmp_path, monkeypatch):
+    monkeypatch.setattr("hf_daod.data.images.decoding.MAX_PIXELS", 80_000_000)  # a larger file takes too long to write
     target = miniatures.write_images(tmp_path / "target")
     Image.new("1", (12000, 9000)).save(target / "zz.png")
     with pytest.raises(UserError, match=r"--target: .*zz\.png is past the limit"):

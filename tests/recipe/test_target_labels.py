@@ -29,12 +29,14 @@ def test_labels_weigh_the_detector_and_set_the_threshold_by_class():
     right = Detections.from_rows([(0, 0, 0.2, 0.2, 0, 0.9), (0.5, 0.5, 0.7, 0.7, 1, 0.3)])
     detector = Detections.from_rows([(0, 0, 0.2, 0.2, 0, 0.3), (0.8, 0.8, 1, 1, 1, 0.95)])
     head = Detections.from_rows([(0.3, 0.3, 0.5, 0.5, 0, 0.6), (0.5, 0.5, 0.7, 0.7, 1, 0.6)])
-    images = LabelledImages(3, [right] * 12, [detector] * 12, [as_truth(right, np.zeros(3))] * 12)
+    images = LabelledImages(3, [right] * 30, [detector] * 30, [as_truth(right, np.zeros(3))] * 30)
 
     def merged(trust):
-        return [merge([detector, head], np.stack([trust, np.ones(3)]))] * 12
+        return [merge([detector, head], np.stack([trust, np.ones(3)]))] * 30
 
     assert images.trust(merged).tolist() == [3, 0.01, 1]
+    few = LabelledImages(3, images.truths[:11], images.found[:11], images.annotations[:11])
+    assert few.trust(lambda trust: merged(trust)[:11]).tolist() == [1, 1, 1]
     thresholds = images.thresholds(merged(np.array([9, 0.01, 1])), np.full(3, 0.77))
     assert 0.06 < thresholds[0] < 0.27 and thresholds[1] < 0.59 and thresholds[2] == 0.77
 
