@@ -8,7 +8,7 @@ import numpy as np
 
 from hf_daod.core.errors import require
 
-OVERLAP = 0.2  # of a tile's side, at least
+OVERLAP = 1 / 3  # of a tile's side, at least. A fifth takes 30% less time, and lost up to 5 points of AP50.
 LEAST_TILE, MOST_TILE = 32, 8192  # pixels
 
 
@@ -33,7 +33,7 @@ class Grid:
         spans = []
         for length in self.size:
             side = min(self.side, length)
-            count = 1 + math.ceil((length - side) / math.ceil((1 - OVERLAP) * self.side))
+            count = 1 + math.ceil((length - side) / round((1 - OVERLAP) * self.side))
             spans.append(np.linspace(0, length - side, count).round().astype(int)[:, None] + (0, side))
         return tuple(spans)
 

@@ -15,6 +15,7 @@ _SAME_OBJECT = 0.5  # IoU, of the parts that lie in both tiles
 _MARGIN = 0.03  # of a tile's side. A box that ends so near a seam may go on beyond it.
 _CUT_VOTE = 0.5  # of a tile that sees an object cut, against 1 for one that sees it whole
 _PIECE = 0.7  # the share of a cut box that lies in a large object, of which it is then a piece
+_LEAST_PIECE = 0.6  # of a tile's side
 _COINCIDENT, _RIVALS = 0.8, 8  # an IoU, and the nearest boxes that are tried for it
 _AROUND = np.array([-1, 0, 1])
 
@@ -106,7 +107,12 @@ def joined(by_tile: Sequence[Detections], whole: Detections, grid: Grid) -> Dete
     means = (scores * votes).sum((1, 2)) / votes.sum((1, 2)).clip(min=1e-9)
     result = Detections(boxes.astype(np.float32), found.labels[firsts], means.astype(np.float32))
 
-    is_kept, pieces = np.ones(len(result), bool), np.flatnonzero(np.logical_and.reduceat(is_cut.any(1), firsts))
+    # A small object that a seam happens to cut is no piece, or one false large box would take hundreds.
+    is_long = (boxes[:, 2:] - boxes[:, :2]).max(1) > _LEAST_PIECE * grid.side
+    is_kept, pieces = (
+        np.ones(len(result), bool),
+        np.flatnonzero(is_long & np.logical_and.reduceat(is_cut.any(1), firsts)),
+    )
     for box, label in zip(whole.boxes, whole.labels, strict=True):
         inside = _shared_areas(boxes[pieces], box[None])[:, 0] > _PIECE * box_areas(boxes[pieces])
         is_kept[pieces[inside & (result.labels[pieces] == label)]] = False

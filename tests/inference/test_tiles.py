@@ -17,7 +17,7 @@ from hf_daod.data.images.decoding import decode, read_header
 from hf_daod.evaluation import scoring
 from hf_daod.inference.seams import joined, unrivalled
 from tests.data.reading import read
-from tests.miniatures import Scene, write_coco
+from tests.miniatures import Scene, save_json, write_coco
 from tests.reference import DETECTOR
 from tests.runs import adapt
 from tests.training import shapes
@@ -50,19 +50,28 @@ def test_each_object_comes_out_once_and_whole_however_the_seams_cut_it(seed):
 
 
 def test_a_large_object_replaces_its_pieces_and_a_sliver_that_the_neighbour_denies_fades():
-    grid = Grid((180, 100), 100)
+    grid = Grid((166, 100), 100)
     left = Detections.from_rows([[10, 0, 100, 40, 0, 0.9], [90, 70, 100, 90, 0, 0.8], [20, 10, 30, 20, 0, 0.7]])
-    found = joined([left, NOTHING], Detections.from_rows([[10, 0, 170, 40, 0, 0.95]]), grid)
-    assert found.above(0.3).boxes.tolist() == [[10, 0, 170, 40], [20, 10, 30, 20]] and len(found) == 3
+    found = joined([left, NOTHING], Detections.from_rows([[10, 0, 160, 40, 0, 0.95]]), grid)
+    assert found.above(0.3).boxes.tolist() == [[10, 0, 160, 40], [20, 10, 30, 20]] and len(found) == 3
 
 
-def test_tiles_find_what_the_whole_sheet_hides_and_their_file_scores_the_same(sheets, tmp_path, caplog):
+def test_tiles_find_what_the_whole_sheet_hides_and_their_file_scores_the_same(sheets, tmp_path):
     assert hf_daod.evaluate(sheets, DETECTOR).AP50 < 5
     tiled = hf_daod.evaluate(sheets, DETECTOR, tile=96)
     assert tiled.AP50 > 80 and tiled.recall > 75
     hf_daod.predict(DETECTOR, sheets, tmp_path, tile=96)
     assert pytest.approx(tiled.AP50) == hf_daod.evaluate(sheets, detections=tmp_path / "detections.json", tile=96).AP50
-    assert hf_daod.evaluate(sheets, detections=tmp_path / "detections.json").AP50 < tiled.AP50
+
+
+def test_the_limit_on_boxes_grows_with_the_tiles(tmp_path):
+    corners = [(x, y) for x in range(0, 200, 10) for y in range(0, 100, 10)]
+    scene = Scene(tuple(("car", (x, y, x + 8, y + 8)) for x, y in corners), size=(200, 100))
+    data = write_coco(tmp_path / "data", {"val": [scene]}, ["car"])
+    name = next(iter(read(data))).name
+    rows = [{"file_name": name, "category_name": "car", "bbox": [x, y, 8, 8], "score": 0.9} for x, y in corners]
+    found = save_json(tmp_path / "found.json", [row | {"image_id": 1, "category_id": 1} for row in rows])
+    assert [round(hf_daod.evaluate(data, detections=found, tile=tile).AP50) for tile in (None, 100)] == [50, 100]
 
 
 def test_small_images_and_frames_pass_through_in_order(sheets, tmp_path):
@@ -146,7 +155,7 @@ def test_an_image_past_pillows_own_limit_is_read_and_that_limit_stays(tmp_path):
 
 def test_an_object_that_two_tiles_give_two_classes_has_one():
     rows = [[[82, 10, 96, 40, 0, 0.8], [82, 10, 96, 40, 1, 0.4]], [[84, 11, 96, 40, 0, 0.7], [84, 11, 96, 40, 1, 0.5]]]
-    found = joined(list(map(Detections.from_rows, rows)), NOTHING, Grid((180, 100), 100))
+    found = joined(list(map(Detections.from_rows, rows)), NOTHING, Grid((166, 100), 100))
     assert len(found) == 2 and found.labels[unrivalled(found)].tolist() == [0]
 
 
