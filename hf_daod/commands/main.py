@@ -1,10 +1,12 @@
 """`hf-daod`. A command's module is imported only when it runs, so that the help comes at once."""
 
+import signal
 import sys
 from collections.abc import Sequence
 from importlib import import_module
 
 from hf_daod.core.errors import UserError, suggestion
+from hf_daod.core.interrupts import on_signals
 from hf_daod.core.terminal import as_command
 from hf_daod.recipe.catalog import RECIPES
 
@@ -29,6 +31,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         elif name in RECIPES:
             import_module("hf_daod.recipe.entry").main(name, flags)
         elif name in COMMANDS:
-            import_module(f"hf_daod.commands.{name}").main(flags)
+            with on_signals(signal.default_int_handler):  # so that SIGTERM too clears the drafts
+                import_module(f"hf_daod.commands.{name}").main(flags)
         else:
             raise UserError(f"There is no command {name}.{suggestion(name, purposes)} See hf-daod --help.")

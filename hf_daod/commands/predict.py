@@ -2,7 +2,6 @@
 
 import logging
 import os
-import signal
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -10,7 +9,6 @@ from typing import Any, Literal
 
 from hf_daod.commands.flags import PathOrObject, call_with_flags, data_options
 from hf_daod.core.errors import UserError
-from hf_daod.core.interrupts import on_signals
 from hf_daod.core.progress import tracked
 from hf_daod.core.terminal import printable
 from hf_daod.core.tiling import check_tile
@@ -87,7 +85,7 @@ def predict(
     dataset, category_ids, category_names = with_own_ids(dataset, data, reading, predictor.classes, class_map or {})
     results = predictor.results(fetched_once(with_distinct_ids(dataset)))
     shown = tracked(results, "predict", dataset.size)
-    with on_signals(signal.default_int_handler), replacing(folder, names) as drafts:  # SIGTERM clears the drafts too
+    with replacing(folder, names) as drafts:
         images, objects = write_results(
             shown, drafts, predictor.classes, category_ids, predictor.threshold, category_names, predictor.labels
         )

@@ -40,6 +40,15 @@ def without_embeddings() -> AbstractContextManager[Any]:
     return mock.patch.object(PreTrainedModel, "get_input_embeddings", lambda _: nn.Identity())
 
 
+def load_onto(stock: Any, location: str, report: Mapping[str, Any]) -> dict[str, Any]:
+    """`report` is transformers' account of loading the base. Gives that of both: an adapter may bring new heads."""
+    own = stock.load_adapter(location, ignore_mismatched_sizes=True)
+    brought = [name for settings in stock.peft_config.values() for name in settings.modules_to_save or ()]
+    lacking = {*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])}
+    missing = {name for name in lacking if not any(part in name for part in brought)} | own.missing_keys
+    return {"missing_keys": missing, "unexpected_keys": own.unexpected_keys, "mismatched_keys": own.mismatched_keys}
+
+
 def require_whole(report: Mapping[str, Any], location: str, flag: str) -> None:
     """`report` is transformers' account of loading an adapter."""
     if report["mismatched_keys"]:

@@ -9,12 +9,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal, Self, get_args
 
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from hf_daod.core.errors import UserError
 from hf_daod.core.records import CONFIDENT
 from hf_daod.core.structures import Images, Predictions, Size, Stem
 from hf_daod.models.parts import backbone, norms
@@ -142,6 +143,10 @@ class Detector(nn.Module, ABC):
         self.pad_size = preprocessing.pad_size
         if self.pad_size and self.reads_mask:
             self.padding = getattr(self.stock.config, "detection_padding", "excluded")
+            if self.padding not in get_args(Padding):
+                raise UserError(
+                    f"Set detection_padding in the model's config.json to one of: {', '.join(get_args(Padding))}."
+                )
 
     @property
     def is_padding_known(self) -> bool:

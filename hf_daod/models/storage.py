@@ -128,16 +128,18 @@ def _config(settings: dict[str, Any]) -> Any:
 def load_weights(kind: Any, location: str, config: Any, flag: str = "--model") -> Any:
     """A stock model in float32, whole and finite. `kind` is one of transformers' automatic classes."""
     options = {"dtype": torch.float32, "use_kernels": False, "ignore_mismatched_sizes": True, **_NO_REMOTE_CODE}
-    has_adapter = adapters.base_of(location, flag) is not None
+    base = adapters.base_of(location, flag)
     # It would list each spare weight, as published checkpoints have.
-    with runtime.quiet_transformers(), adapters.without_embeddings() if has_adapter else nullcontext():
+    with runtime.quiet_transformers(), adapters.without_embeddings() if base else nullcontext():
         stock, report = kind.from_pretrained(
-            location, config=config, output_loading_info=True, key_mapping=_WRAPPERS, **options
+            base or location, config=config, output_loading_info=True, key_mapping=_WRAPPERS, **options
         )
+        if base and base != location:  # beside its base, transformers has loaded it already
+            report = adapters.load_onto(stock, location, report)
     # Saving would undo each renaming.
     renamings = getattr(stock, "_weight_conversions", None) or []
     renamings[:] = [own for own in renamings if _WRAPPERS.keys().isdisjoint(own.source_patterns)]
-    if has_adapter:
+    if base:
         adapters.require_whole(report, location, flag)
         adapters.merge_adapters(stock)
     if missing := sorted({*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])}):

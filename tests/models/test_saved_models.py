@@ -25,7 +25,7 @@ from hf_daod.models.families.catalog import as_detector
 from hf_daod.models.losses.detection import detection_loss
 from hf_daod.models.preprocessing import Preprocessing
 from hf_daod.runs.inputs.detector import DetectorOptions, first_detector
-from tests.families import FAMILIES, tiny_stock
+from tests.families import FAMILIES, tiny_stock, write_tiny
 from tests.reference import DETECTOR
 from tests.runs import CLASSES, adapt
 
@@ -178,3 +178,17 @@ def test_a_weight_that_is_no_number_gives_d_fine_a_loss_to_skip():
     targets = Targets.stack([torch.tensor([[0.5, 0.5, 0.2, 0.2]])], [torch.tensor([0])])
     predictions = detector.predict(Images(torch.randn(1, 3, 64, 64), ((64, 64),)))
     assert detection_loss(predictions, targets, 1).total.isnan()
+
+
+def test_an_adapter_with_classes_of_its_own_asks_for_its_config_and_then_loads(tmp_path):
+    base, folder = write_tiny("detr", tmp_path / "base"), tmp_path / "adapter"
+    stock = AutoModelForObjectDetection.from_pretrained(base, id2label={0: "bus"}, ignore_mismatched_sizes=True)
+    tuned = get_peft_model(stock, LoraConfig(target_modules=["q_proj"], modules_to_save=["class_labels_classifier"]))
+    tuned.save_pretrained(folder), AutoImageProcessor.from_pretrained(base).save_pretrained(folder)
+    with pytest.raises(UserError, match=r"model\.config\.save_pretrained"):
+        hf_daod.Predictor(folder)
+    tuned.config.save_pretrained(folder)
+    image = next((SCENES / "images").iterdir())
+    ours, theirs = (hf_daod.Predictor(model, threshold=0)(image) for model in (folder, tuned))
+    assert set(ours.names) == {"bus"}
+    np.testing.assert_allclose(ours.scores, theirs.scores, atol=1e-5)

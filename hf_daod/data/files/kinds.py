@@ -23,6 +23,7 @@ _VIDEO_SUFFIXES = (
     *(".ts", ".mts", ".m2ts", ".3gp", ".ogv", ".mxf", ".asf", ".h264", ".264", ".h265", ".265", ".hevc", ".mjpeg"),
     *(".mjpg", ".dav", ".mod", ".tod", ".vob", ".m2v", ".m2t", ".dv", ".f4v", ".3g2", ".divx", ".y4m", ".ivf", ".nut"),
 )
+_VIDEO_SUFFIX_SET = frozenset(_VIDEO_SUFFIXES)
 _NOTES = re.compile(r"readme|licen[cs]e|copying|thumbs\.db|desktop\.ini", re.IGNORECASE)
 _JSON = re.compile(
     rb'"(images|annotations|shapes|regions|objects|detections|labels|result)"\s*:\s*\[\s*\{'
@@ -39,7 +40,7 @@ _OF_A_FORMAT = (*_LABEL_CONTENT, ".yaml", ".yml", ".names", ".data", ".labels", 
 
 
 def is_video_name(path: str) -> bool:
-    return path.lower().endswith(_VIDEO_SUFFIXES)
+    return path[path.rfind(".") :].lower() in _VIDEO_SUFFIX_SET
 
 
 def unread_media(paths: Iterable[str]) -> dict[str, list[str]]:

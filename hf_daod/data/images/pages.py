@@ -7,10 +7,9 @@ import numpy as np
 
 from hf_daod.core.grouping import grouped
 from hf_daod.data.files.cache import Arrays, cached_arrays
-from hf_daod.data.files.kinds import suffix_of
 from hf_daod.data.images.decoding import UnreadableImage, has_several_pages
 
-_MAY_HAVE_PAGES = (".gif", ".tif", ".tiff", ".png", ".webp", ".avif")
+_MAY_HAVE_PAGES = {".gif", ".tif", "tiff", ".png", "webp", "avif"}  # the last four letters
 _MOST_OPENED = 500  # of each suffix. Of more, all are opened only if so many show that some have pages.
 
 
@@ -32,6 +31,5 @@ def _paged(paths: Sequence[str]) -> list[str]:
 
 
 def with_several_pages(paths: Sequence[str]) -> list[str]:
-    possible = [path for path in paths if path.lower().endswith(_MAY_HAVE_PAGES)]
-    by_suffix = grouped((suffix_of(path), path) for path in possible)
-    return [path for own in by_suffix.values() for path in _paged(own)]
+    by_kind = grouped((end, path) for path in paths if (end := path[-4:].lower()) in _MAY_HAVE_PAGES)
+    return [path for own in by_kind.values() for path in _paged(own)]
