@@ -14,7 +14,7 @@ COMMANDS = {
     "inspect": "show what a dataset holds",
     "evaluate": "score a model or a file of detections",
     "predict": "detect objects in images",
-    "suggest": "pick the images that are most worth labelling",
+    "suggest": "pick images to label, with the detector's boxes",
     "convert": "turn a released MRT or DRU checkpoint into a transformers folder",
     "export": "write a model as ONNX",
     "push": "upload a model to the Hugging Face Hub",

@@ -3,13 +3,14 @@
 import logging
 import os
 from collections.abc import Sequence
-from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 from typing import Any, Literal
 
 from hf_daod.commands.flags import PathOrObject, call_with_flags, data_options
 from hf_daod.core.errors import UserError, require
 from hf_daod.core.progress import tracked
+from hf_daod.core.records import Dataset, Record
 from hf_daod.core.tiling import check_tile
 from hf_daod.data.opening import check_images, open_dataset, path_of
 from hf_daod.inference.folder import ANNOTATIONS, check_output, replacing
@@ -33,7 +34,7 @@ def suggest(
     tile: int | None = None,
     **options: Any,
 ) -> Path:
-    """Pick the images or frames that are most worth labelling, and copy them with the detector's boxes.
+    """Pick random images or frames to label, without near copies, and copy them with the detector's boxes.
 
     Gives the output folder.
 
@@ -45,7 +46,7 @@ def suggest(
         count: How many to pick.
         labelled: Images that you have labelled already. Others are picked, and unlike them.
         classes: What a zero-shot detector should find. Of another detector's classes, only these are kept.
-        seed: Decides which images are looked at, and how they are grouped.
+        seed: Decides which images are picked.
         attention: The attention backend.
         device: Such as cpu, cuda or cuda:1. By default a GPU if there is one, and on a Mac the CPU.
         tile: See a larger image as overlapping tiles of this many pixels a side. By default as the model records; 0
@@ -60,36 +61,29 @@ def suggest(
 
     # torch takes seconds to import, and the help or a mistake above doesn't need it.
     from hf_daod.inference.loaded_predictor import Predictor
-    from hf_daod.inference.objects import confident, of_labels
-    from hf_daod.inference.predictor import readable_results
+    from hf_daod.inference.objects import confident
     from hf_daod.inference.suggestion_files import EXTRAS, IMAGES, write_suggestions
     from hf_daod.pseudo_labels.labelling import Reading
     from hf_daod.selection.sampling import draw_records
-    from hf_daod.selection.worth_labelling import Candidate, most_worth_labelling
+    from hf_daod.selection.worth_labelling import without_near_copies
 
     names = [IMAGES, ANNOTATIONS, EXTRAS]
     check_output(folder, names, list(filter(None, [path_of(data), reading.images, labelled and path_of(labelled)])))
     check_images(dataset)
     predictor = Predictor(model, classes=classes, tile=tile, attention=attention, device=device)
 
-    def look_at(images: Any, most: int) -> tuple[list[Any], list[Candidate]]:
-        records = draw_records(images, most, Reading(seed, most * _STREAMED_FOR_EACH))
-        results, candidates = [], []
-        for result in tracked(readable_results(predictor.results, records), f"Looking at {images.name}", len(records)):
-            results.append(result)
-            own = replace(result, detections=of_labels(result.detections, predictor.labels))
-            candidates.append(Candidate.of(own, predictor.threshold))
-        return results, candidates
+    def drawn(images: Dataset, most: int) -> list[Record]:
+        return draw_records(images, most, Reading(seed, most * _STREAMED_FOR_EACH))
 
-    results, candidates = look_at(dataset, max(_LEAST_CANDIDATES, _CANDIDATES_FOR_EACH * count))
-    others = [] if done is None else look_at(done, _MOST_LABELLED)[1]
-    if not (places := most_worth_labelling(candidates, others, count, seed) if candidates else []):
+    candidates = drawn(dataset, max(_LEAST_CANDIDATES, _CANDIDATES_FOR_EACH * count))
+    others = [] if done is None else drawn(done, _MOST_LABELLED)
+    if not (chosen := list(islice(without_near_copies(candidates, others), count))):
         raise UserError(f"{dataset.name} has no readable image that differs from those labelled. Give more images.")
-    if len(places) < count:
-        logger.warning("Only %d images differ enough from each other and from those labelled.", len(places))
-    chosen = [results[place] for place in places]
+    if len(chosen) < count:
+        logger.warning("Only %d images differ enough from each other and from those labelled.", len(chosen))
     found = [
-        (each.record, confident(each, predictor.classes, predictor.threshold, predictor.labels)) for each in chosen
+        (each.record, confident(each, predictor.classes, predictor.threshold, predictor.labels))
+        for each in tracked(predictor.results(chosen), "Detecting", len(chosen))
     ]
     with replacing(folder, names) as drafts:
         write_suggestions(found, drafts, predictor.classes, predictor.labels)
