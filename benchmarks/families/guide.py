@@ -6,6 +6,7 @@ way and ours. Then it adapts, and its export's boxes are compared with the card'
 
 import argparse
 import contextlib
+import copy
 import io
 import json
 import re
@@ -23,9 +24,12 @@ from benchmarks.machine import describe
 from hf_daod.core.boxes import to_corners
 from hf_daod.core.records import Annotations, Detections
 from hf_daod.evaluation.scoring import score
+from hf_daod.models.families.catalog import as_detector
+from hf_daod.models.parts import norms
 
 CLASSES, SIDE = ("red", "blue"), 64
 CANVAS = {"height": SIDE, "width": SIDE}
+QUERIES = 4  # with more, dense attention takes many thousands of steps to learn
 _SHAPES = ((96, 64), (64, 96), (96, 48), (80, 64))  # width and height
 
 
@@ -62,6 +66,19 @@ def collated(rows: list[dict[str, Any]]) -> dict[str, Any]:
     return {key: own if key == "labels" else torch.stack(own) for key, own in columns.items()}
 
 
+def make_teachable(model: Any, pixels: torch.Tensor) -> None:
+    """The guide starts from a pretrained model. From transformers' random weights, some learn almost nothing."""
+    detector = as_detector(copy.deepcopy(model))
+    norms.measure(detector.network.eval(), pixels)  # they are frozen, and the features would vanish
+    if not detector.has_deformable_attention:  # as DETR's own code begins
+        for module in detector.modules():
+            if isinstance(module, torch.nn.Linear):
+                torch.nn.init.xavier_uniform_(module.weight)
+            elif isinstance(module, torch.nn.Embedding):
+                module.reset_parameters()
+    model.load_state_dict(detector.stock.state_dict())
+
+
 def trained(start: Path, processor: Any, rows: list[dict[str, Any]], steps: int, output: Path) -> Path:
     settings = transformers.TrainingArguments(
         str(output),
@@ -76,6 +93,7 @@ def trained(start: Path, processor: Any, rows: list[dict[str, Any]], steps: int,
         use_cpu=True,
     )
     model = transformers.AutoModelForObjectDetection.from_pretrained(start).requires_grad_(True)
+    make_teachable(model, collated(rows)["pixel_values"])
     transformers.Trainer(model, settings, collated, rows, processing_class=processor).train()
     return output / f"checkpoint-{steps}"
 
@@ -129,7 +147,8 @@ def main() -> None:
     print(describe("cpu"))
     for family in options.families:
         folder = options.output / f"{family}{'-masked' * options.keep_mask}"
-        start = write_model(family, SMALL_OF_EACH, CLASSES, folder / "random")
+        own, sides = SMALL_OF_EACH[family]
+        start = write_model(family, {family: (own | {"num_queries": QUERIES}, sides)}, CLASSES, folder / "random")
         size = {"max_height": SIDE, "max_width": SIDE}
         processor = transformers.AutoImageProcessor.from_pretrained(start, size=size, do_pad=True, pad_size=CANVAS)
         with contextlib.redirect_stdout(io.StringIO()):

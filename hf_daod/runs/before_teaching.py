@@ -78,7 +78,7 @@ class BeforeTeaching:
         passes = Passes(self.bf16, SharedWork(kept))
         if distributed.on_main(partial(self._needs_new_survey, done)):
             given = options, self.source(), self.preprocessing, self.datasets, self._reading, recipe.seed, record.mirror
-            survey = Surveyor(*given, self.method.keeps_source, passes).take()
+            survey = Surveyor(*given, self.method.keeps_source, passes, self.workers).take()
             distributed.on_main(lambda: save_survey(replace(survey, step=done * path.exists()), path))
         return load_survey(path, options, self.source(), self.preprocessing, passes)
 

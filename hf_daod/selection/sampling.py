@@ -4,11 +4,14 @@ import heapq
 import itertools
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import xxhash
 
+from hf_daod.batches.prefetch import prefetched
 from hf_daod.batches.views import Sample
 from hf_daod.core.errors import UserError
 from hf_daod.core.grouping import grouped
@@ -43,11 +46,11 @@ def draw_records(dataset: Dataset, count: int, reading: Reading) -> list[Record]
     return heapq.nsmallest(count, read, lambda own: xxhash.xxh3_64_intdigest(os.fsencode(own.key), reading.seed))
 
 
-def as_samples(records: Sequence[Record], preprocessing: Preprocessing) -> Iterator[Sample]:
-    """The readable ones, resized and not augmented."""
-    return filter(
-        None, (plain_sample(preprocessing, each) for each in tracked(records, "Reading images", len(records)))
-    )
+def as_samples(records: Sequence[Record], preprocessing: Preprocessing, workers: int = 0) -> Iterator[Sample]:
+    """The readable ones, resized and not augmented. `workers` threads decode them."""
+    jobs = ((None, [partial(plain_sample, preprocessing, record)]) for record in records)
+    with closing(prefetched(jobs, workers, ahead=2 * workers)) as samples:
+        yield from filter(None, (sample for _, (sample,) in tracked(samples, "Reading images", len(records))))
 
 
 class _DistinctImages:

@@ -76,13 +76,13 @@ class Surveyor:
     mirror: bool = True
     keeps_source: bool = False  # the export must do as well as before on the source
     passes: Passes = Passes()
+    workers: int = 0  # threads that decode images
 
     def _draw(self, dataset: Dataset, count: int, among: int = 1) -> Iterator[Sample]:
         """`among` datasets share what training reads."""
         records = draw_records(dataset, count, replace(self.reading, images=self.reading.images // among))
-        return as_samples(
-            dataset.labelled(records) if isinstance(dataset, LabelledTarget) else records, self.preprocessing
-        )
+        records = dataset.labelled(records) if isinstance(dataset, LabelledTarget) else records
+        return as_samples(records, self.preprocessing, self.workers)
 
     def _images(self, samples: Sequence[Sample], title: str = "Judging") -> CalibrationSet:
         return CalibrationSet([sample.pixels for sample in samples], self.preprocessing, self.passes.titled(title))

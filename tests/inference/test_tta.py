@@ -32,7 +32,7 @@ def test_every_view_puts_a_box_in_its_place(seed):
     left, top = rng.integers(0, (width - 20, height - 20))
     picture = torch.zeros(3, height, width)
     picture[:, top : top + 20, left : left + 15] = 1
-    images, detector = normalise([picture], Preprocessing()), SimpleNamespace(predict=box_finder)
+    images, detector = normalise([picture], Preprocessing()), SimpleNamespace(predict=box_finder, pad_size=None)
     singles = [detect_augmented(detector, images, view)[0] for view in (*TEACHING_VIEWS, *JUDGING_VIEWS)]
     for found in (*singles, merge(singles)):
         # Half a pixel of the smallest view.

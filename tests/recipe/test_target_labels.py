@@ -46,7 +46,7 @@ def test_a_new_class_is_taught_and_no_head_is_scored_on_its_own_images(data, tmp
     fit, detect, on_labelled, learnt, scored = TokenHead.fit, TokenHead.detect, Fitting.on_labelled, {}, []
 
     def key(tensor):
-        return tensor.detach().numpy().tobytes()
+        return tensor.detach().cpu().numpy().tobytes()
 
     def fitting(head, tokens, *rest):
         learnt[key(fit(head, tokens, *rest).reduce.bias)] = set(map(key, tokens))
