@@ -78,10 +78,11 @@ def _compared(first: _Contestant, second: _Contestant, scored: Sequence[str] | N
     table = new_labels(second.classes, first.classes)
     renumbered = (replace(own, labels=table[own.labels]) for own in second.found)
     found = [own.only(own.labels != NO_CLASS) for own in renumbered]
-    second = replace(first, found=found, threshold=second.threshold, is_tiled=second.is_tiled)
+    first = replace(first, is_tiled=first.is_tiled or second.is_tiled)  # both have one limit on boxes
+    second = replace(first, found=found, threshold=second.threshold)
     scores, others = first.scores(scored), as_json(second.scores(scored))
     scenes = scenes_of((record for record in dataset if record.annotations is not None), dataset.size)
-    limit = limit_for(first.is_tiled or second.is_tiled)
+    limit = limit_for(first.is_tiled)
     gain = compare(first.truths, first.found, second.found, scenes, first.classes, scored or first.known, limit)
     return replace(scores, against=others | {"gain": gain})
 

@@ -59,9 +59,8 @@ def replacing(folder: Path, names: Sequence[str]) -> Iterator[dict[str, Path]]:
         yield drafts
         _require_replaceable(folder, names)  # again, since hours may have passed
         if PICTURES not in names:
-            with scratch_folder(
-                pictures := folder / PICTURES
-            ) as discarded:  # which also clears a killed command's draft
+            pictures = folder / PICTURES
+            with scratch_folder(pictures) as discarded:  # which also clears a killed command's draft
                 if pictures.exists() and _ledger(folder, names).is_ours(pictures):
                     pictures.rename(discarded / PICTURES)  # they show the earlier detections
         _ledger(folder, names).enter(drafts.values())

@@ -108,14 +108,13 @@ def joined(by_tile: Sequence[Detections], whole: Detections, grid: Grid) -> Dete
     result = Detections(boxes.astype(np.float32), found.labels[firsts], means.astype(np.float32))
 
     # A small object that a seam happens to cut is no piece, or one false large box would take hundreds.
-    is_long = (boxes[:, 2:] - boxes[:, :2]).max(1) > _LEAST_PIECE * grid.side
-    is_kept, pieces = (
-        np.ones(len(result), bool),
-        np.flatnonzero(is_long & np.logical_and.reduceat(is_cut.any(1), firsts)),
-    )
-    for box, label in zip(whole.boxes, whole.labels, strict=True):
-        inside = _shared_areas(boxes[pieces], box[None])[:, 0] > _PIECE * box_areas(boxes[pieces])
-        is_kept[pieces[inside & (result.labels[pieces] == label)]] = False
+    long = np.flatnonzero((boxes[:, 2:] - boxes[:, :2]).max(1) > _LEAST_PIECE * grid.side)
+    is_piece, areas = np.logical_and.reduceat(is_cut.any(1), firsts)[long], box_areas(boxes[long])
+    is_kept = np.ones(len(result), bool)
+    for box, label, area in zip(whole.boxes, whole.labels, box_areas(whole.boxes), strict=True):
+        # An uncut box gives way only to one that is nearly the same.
+        least = _PIECE * np.where(is_piece, areas, np.maximum(areas, area))
+        is_kept[long[(_shared_areas(boxes[long], box[None])[:, 0] > least) & (result.labels[long] == label)]] = False
     result = Detections.joined([result.only(is_kept), whole])
     return result.only(np.argsort(-result.scores, kind="stable"))
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-from torch import nn
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from hf_daod.core.errors import UserError
@@ -68,6 +68,19 @@ def without_wrapper(model: Any) -> Any:
     return model.get_base_model() if peft and isinstance(model, peft.PeftModel) else model
 
 
+def _merge(layer: Any, changed: set[Tensor]) -> None:
+    """`changed` has the weights that other layers' adapters have changed."""
+    before = {weight: weight.clone() for weight in layer.get_base_layer().parameters()}
+    layer.merge()
+    own = {weight for weight, old in before.items() if not weight.equal(old)}
+    if own & changed:
+        raise UserError(
+            "The model's adapter changes heads that share their weights, each in its own way, so it can't be merged. "
+            'Train it with exclude_modules=r".*(class|bbox)_(embed|predictor).*" in its LoraConfig.'
+        )
+    changed |= own
+
+
 def merge_adapters(stock: Any) -> Any:
     """In place. Only the active ones count, as in the model's own forward pass."""
     if not getattr(stock, "peft_config", None):
@@ -76,11 +89,12 @@ def merge_adapters(stock: Any) -> Any:
     from peft.utils import AuxiliaryTrainingWrapper
 
     plain: dict[Any, Any] = {}  # layers that are shared stay so
+    changed: set[Tensor] = set()
     for parent in list(stock.modules()):
         for name, layer in list(parent._modules.items()):
             if layer not in plain and isinstance(layer, BaseTunerLayer):
                 if not (layer.merged or layer.disable_adapters):
-                    layer.merge()
+                    _merge(layer, changed)
                 plain[layer] = layer.get_base_layer()
             elif layer not in plain and isinstance(layer, AuxiliaryTrainingWrapper):
                 is_used = not layer.disable_adapters

@@ -50,6 +50,17 @@ def test_archives_go_before_a_thumbnail_but_not_before_what_was_unpacked_from_th
     assert names(read(tmp_path, labels=False)) == ["0.png", "thumbnail.jpg"]
 
 
+def test_labelled_images_go_before_a_larger_archive(tmp_path):
+    save_image(tmp_path / "images/a.jpg"), save_text(tmp_path / "labels/a.txt", "0 0.5 0.5 0.2 0.2")
+    save_text(tmp_path / "classes.txt", "car")
+    with zipfile.ZipFile(tmp_path / "more.zip", "w") as archive:
+        for number in range(3):
+            archive.writestr(f"{number}.png", png(number))
+    dataset = read(tmp_path)
+    assert (dataset.size, dataset.classes) == (1, ("car",))
+    assert dataset.problem_files[OTHER_FILES] == ("more.zip",)
+
+
 @pytest.mark.parametrize("stems", [["1", "2", "10"], ["003", "001", "002"], ["img1", "img2", "img10"]])
 def test_ultralytics_ids_are_the_files_stems(tmp_path, stems):
     save_text(tmp_path / "data/classes.txt", "car")

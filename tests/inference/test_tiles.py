@@ -56,6 +56,13 @@ def test_a_large_object_replaces_its_pieces_and_a_sliver_that_the_neighbour_deni
     assert found.above(0.3).boxes.tolist() == [[10, 0, 160, 40], [20, 10, 30, 20]] and len(found) == 3
 
 
+def test_an_object_about_as_long_as_a_tile_comes_out_once():
+    left = Detections.from_rows([[0, 10, 95, 40, 0, 0.9], [0, 60, 70, 70, 0, 0.9]])
+    whole = Detections.from_rows([[0, 10, 101, 40, 0, 0.95], [0, 50, 150, 100, 0, 0.92]])
+    found = joined([left, NOTHING], whole, Grid((166, 100), 100))
+    assert found.boxes.tolist() == [*whole.boxes.tolist(), [0, 60, 70, 70]]
+
+
 def test_tiles_find_what_the_whole_sheet_hides_and_their_file_scores_the_same(sheets, tmp_path):
     assert hf_daod.evaluate(sheets, DETECTOR).AP50 < 5
     tiled = hf_daod.evaluate(sheets, DETECTOR, tile=96)

@@ -192,3 +192,17 @@ def test_an_adapter_with_classes_of_its_own_asks_for_its_config_and_then_loads(t
     ours, theirs = (hf_daod.Predictor(model, threshold=0)(image) for model in (folder, tuned))
     assert set(ours.names) == {"bus"}
     np.testing.assert_allclose(ours.scores, theirs.scores, atol=1e-5)
+
+
+def test_an_adapter_that_parts_shared_heads_is_refused_and_one_on_the_last_alone_is_merged():
+    image, processor = next((SCENES / "images").iterdir()), AutoImageProcessor.from_pretrained(DETECTOR)
+    with adapters.without_embeddings():
+        stock = AutoModelForObjectDetection.from_pretrained(DETECTOR)
+        tuned = get_peft_model(stock, LoraConfig(target_modules=r"class_embed\.\d")).eval()
+    first, *_, last = (head.lora_B["default"].weight for head in stock.class_embed)
+    torch.nn.init.constant_(last, 0.1)
+    best = tuned(**processor(Image.open(image), return_tensors="pt")).logits.max().sigmoid().item()
+    assert hf_daod.Predictor(tuned, processor, threshold=0)(image).scores[0] == pytest.approx(best, abs=1e-3)
+    torch.nn.init.constant_(first, 0.1)
+    with pytest.raises(UserError, match="heads that share their weights"):
+        hf_daod.Predictor(tuned, processor)

@@ -11,7 +11,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from hf_daod.core.records import Dataset
-from hf_daod.data.files.kinds import is_video_name
+from hf_daod.data.files.kinds import is_video_name, looks_like_labels
 from hf_daod.data.images.decoding import is_image_name
 from hf_daod.data.options import DataOptions
 from hf_daod.data.splits import Purpose
@@ -62,7 +62,7 @@ def _hub_address(location: str | os.PathLike) -> str | None:
 
 def _holds_containers(folder: Path) -> bool:
     """False for images, videos or labels with a stray archive, such as the one that they were unpacked from."""
-    images, tables, archives, label_files = [], [], [], False
+    images, tables, archives, label_files = [], [], [], []
     for path in walk(folder):
         if is_image_name(path) or is_video_name(path):
             images.append(path)
@@ -72,7 +72,8 @@ def _holds_containers(folder: Path) -> bool:
             tables.append(path)
         elif container_format(path):
             archives.append(path)
-        label_files |= is_label_file(path)
+        elif is_label_file(path):
+            label_files.append(path)
 
     def size(paths: list[str]) -> int:
         return sum((folder / path).lstat().st_size for path in paths)
@@ -81,6 +82,8 @@ def _holds_containers(folder: Path) -> bool:
         return size(tables) >= size(images)
     if not (images or label_files):
         return bool(archives)
+    if not archives or any(looks_like_labels(str(folder / path)) for path in label_files):
+        return False
     # A clone of a Hub dataset has a thumbnail and some notes beside its archives.
     loose = {PurePosixPath(path).name for path in images}
     packed = list(islice((name for path in archives for name in _images_in(folder / path)), _MOST_PACKED_COMPARED))
