@@ -9,6 +9,7 @@ import itertools
 import tempfile
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -30,10 +31,14 @@ KINDS = {"png": (2048, 1024), "jpg": (1280, 720)}
 def write_frames(folder: Path, suffix: str, count: int) -> list[Path]:
     """Scenes with a camera's grain, so that the files are about as large as Cityscapes' and BDD100k's."""
     rng, paths = np.random.default_rng(0), [folder / f"{i}.{suffix}" for i in range(count)]
-    for path in paths:
+
+    def write(path: Path, rng: np.random.Generator) -> None:
         pixels = np.asarray(make_scene(rng, False).image.resize(KINDS[suffix]), np.int16)
         grain = rng.integers(-1, 2, (*pixels.shape[:2], 1))
         Image.fromarray((pixels + grain).clip(0, 255).astype(np.uint8)).save(path, compress_level=1)
+
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(write, paths, rng.spawn(count)))
     return paths
 
 

@@ -5,15 +5,17 @@ speed drifts treats them alike.
 """
 
 import argparse
+import itertools
 import math
 import multiprocessing
 import resource
 import time
 from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
@@ -23,6 +25,7 @@ from benchmarks.attention import available_kernels, best_times
 from benchmarks.machine import describe
 from benchmarks.steps import SETTINGS, Setting, our_step, plain_step, random_batch, trains_in_bf16
 from hf_daod.core.structures import Size
+from hf_daod.models.fast.cuda_graphs import CudaGraphs
 
 # The verdicts of a round's steps, in the groups that the spread is taken over. DRU's are windows of 1, 2 and 5 steps.
 TASKS = {"forward": [[False]], "dru": [[True], [False, True], [False] * 5], "mrt": [[False]], "adapt": [[False]]}
@@ -43,6 +46,9 @@ def _enter(task: str, setting: Setting, kernel: str, options: argparse.Namespace
     _own.update(step=step, device=device)
     for _ in range(options.warm_up):
         step(True)  # which leaves DRU at the start of a window
+    if ours and device == "cuda":  # until each kind of pass is recorded
+        for verdict in itertools.chain(*TASKS[task]):
+            step(verdict)
 
 
 def _seconds(verdict: bool) -> float:
@@ -68,7 +74,8 @@ def _gigaflop(verdicts: list[bool]) -> float:
         return 2 * math.prod(out_shape) * math.prod(weight[1:])
 
     onednn = (torch.ops.mkldnn._linear_pointwise, torch.ops.mkldnn._convolution_pointwise)
-    with FlopCounterMode(display=False, custom_mapping=dict.fromkeys(onednn, product)) as counter:
+    unrecorded = mock.patch.object(CudaGraphs, "in_use", nullcontext)  # the counter would not see a replay
+    with unrecorded, FlopCounterMode(display=False, custom_mapping=dict.fromkeys(onednn, product)) as counter:
         for verdict in verdicts:
             _own["step"](verdict)
     return counter.get_total_flops() / len(verdicts) / 1e9
@@ -93,8 +100,9 @@ def compare(task: str, setting: Setting, kernel: str | None, options: argparse.N
     with ExitStack() as stack:
         spawn = multiprocessing.get_context("spawn")
         processes = [stack.enter_context(ProcessPoolExecutor(1, spawn)) for _ in names]
-        for process, name in zip(processes, names, strict=True):
-            process.submit(_enter, task, setting, name, options).result()
+        pairs = zip(processes, names, strict=True)
+        for entering in [process.submit(_enter, task, setting, name, options) for process, name in pairs]:
+            entering.result()
         times, rates = np.zeros((len(groups), len(names))), []
         for row, verdicts in zip(times, groups, strict=True):
             for verdict in verdicts:
@@ -109,7 +117,7 @@ def compare(task: str, setting: Setting, kernel: str | None, options: argparse.N
         if options.floor:
             flop = processes[0].submit(_gigaflop, [each for group in TASKS[task] for each in group]).result()
             rate = np.median(rates)
-            floor = f"{flop:.0f} GFLOP at {rate:.0f} GFLOP/s, {flop / rate:.3f} s"
+            floor = f"{flop:.0f} GFLOP at {rate:.0f} GFLOP/s, {flop / rate:.4f} s"
             print(f"  floor: {floor}; ours takes {seconds[0] * rate / flop:.2f}x as long", flush=True)
 
 

@@ -17,17 +17,15 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from transformers import (
     BitImageProcessor,
-    DeformableDetrConfig,
-    DeformableDetrForObjectDetection,
     DeformableDetrImageProcessor,
     Dinov2Config,
     Dinov2Model,
-    ResNetConfig,
 )
 from transformers.utils import logging
 
 import hf_daod
 from benchmarks.loading import write_frames
+from benchmarks.steps import SETTINGS, random_model
 
 Interval = tuple[float, float]
 
@@ -84,12 +82,7 @@ def write_inputs(folder: Path, tiny: bool) -> dict[str, Any]:
     torch.manual_seed(0)
     logging.disable_progress_bar()
     detector, backbone, images = (folder / name for name in ("detector", "backbone", "images"))
-    stages = {"embedding_size": 8, "hidden_sizes": [32] * 4, "depths": [1] * 4} if tiny else {}
-    layers = {"d_model": 64, "encoder_layers": 1, "decoder_layers": 2, "num_queries": 20} if tiny else {}
-    resnet = ResNetConfig(out_indices=[2, 3, 4], **stages)
-    DeformableDetrForObjectDetection(
-        DeformableDetrConfig(backbone_config=resnet, num_labels=8, **layers)
-    ).save_pretrained(detector)
+    random_model(SETTINGS["demo" if tiny else "paper"]).save_pretrained(detector)
     size = {"shortest_edge": 80, "longest_edge": 133} if tiny else {"shortest_edge": 800, "longest_edge": 1333}
     DeformableDetrImageProcessor(size=size).save_pretrained(detector)
     width = {"hidden_size": 12, "num_hidden_layers": 4} if tiny else {"hidden_size": 384, "image_size": 518}

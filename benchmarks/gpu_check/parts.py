@@ -35,6 +35,7 @@ def original_kernel() -> Iterator[Check]:
 def tests(rehearsal: bool) -> Iterator[Check]:
     # Without a GPU, Triton's kernel is interpreted, and compiled for two architectures.
     yield pytest("The kernel", "tests/kernels/test_triton.py" if rehearsal else "tests/kernels -m gpu", rehearsal)
+    yield pytest("Each family, and CUDA graphs", "tests/models/test_on_gpu.py", rehearsal)
     yield pytest("The replays of the released code", "tests/methods/test_replays.py", rehearsal)
     yield pytest("Short runs of the papers' presets", "tests/recipe/test_end_to_end.py -k presets_run", rehearsal)
 
@@ -81,6 +82,11 @@ def variants(rehearsal: bool) -> Iterator[Check]:
         yield step_benchmark("DRU's step with torch.compile", 2, "--tasks dru --kernels --compile --no_floor", False)
 
 
+def families(rehearsal: bool) -> Iterator[Check]:
+    flags = "--families rf_detr --rounds 1" if rehearsal else "--device cuda --batch_size 8 --rounds 5"
+    yield module("Each family beside stock transformers", f"benchmarks.families.speed {flags}")
+
+
 def accuracy(rehearsal: bool) -> Iterator[Check]:
     cases = sorted(folder.parent.name for folder in DATA.glob("pairs/*/detector"))
     cases += ["blood"] if (DATA / "blood").exists() else []
@@ -95,5 +101,5 @@ def accuracy(rehearsal: bool) -> Iterator[Check]:
 
 
 PARTS: dict[str, Callable[[bool], Iterator[Check]]] = {
-    part.__name__: part for part in (tests, demo, step, busy, run, attention, variants, accuracy)
+    part.__name__: part for part in (tests, demo, step, busy, run, attention, variants, families, accuracy)
 }

@@ -13,11 +13,13 @@ from typing import Any, ClassVar, Literal, Self, get_args
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import register_dataclass
 from torch.utils.checkpoint import checkpoint
 
 from hf_daod.core.errors import UserError
 from hf_daod.core.records import CONFIDENT
-from hf_daod.core.structures import Images, Predictions, Size, Stem
+from hf_daod.core.structures import Edges, Images, Predictions, Size, Stem
+from hf_daod.models.fast.cuda_graphs import replayed
 from hf_daod.models.parts import backbone, norms
 from hf_daod.models.parts.class_heads import best_of_each_class, class_names, first_rows, label_fields, replace_rows
 from hf_daod.models.preprocessing import Preprocessing, size_rule
@@ -36,6 +38,7 @@ class Execution:
     attention: Backend = "auto"
     compile: bool = False
     activation_checkpointing: bool = False
+    cuda_graphs: bool = True
 
 
 @dataclass(frozen=True)
@@ -55,6 +58,8 @@ class Output:
 
 
 _compiled = cache(torch.compile)
+register_dataclass(Predictions)  # so that a replay finds their tensors
+register_dataclass(Edges)
 
 
 class Detector(nn.Module, ABC):
@@ -110,8 +115,16 @@ class Detector(nn.Module, ABC):
     @abstractmethod
     def forward(self, images: Images | Stem) -> Output: ...
 
-    def predict(self, images: Images | Stem) -> Predictions:
+    def _predict(self, images: Images | Stem) -> Predictions:
         return self(images).predictions
+
+    def predict(self, images: Images | Stem) -> Predictions:
+        if self.training and (self.from_scratch or self.dropout):  # such a pass can't be repeated
+            return self._predict(images)
+        if isinstance(images, Stem):
+            about = images.canvas, images.sizes
+            return replayed(self, lambda maps: self._predict(Stem(maps, *about)), images.maps, about)
+        return replayed(self, lambda pixels: self._predict(Images(pixels, images.sizes)), images.pixels, images.sizes)
 
     def stem(self, images: Images) -> Stem:
         """A family without a stem to share keeps the pixels."""

@@ -4,7 +4,8 @@ A tensor's version tells most changes. A write through `.data` doesn't raise it,
 calls `weights_changed`.
 """
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -26,11 +27,27 @@ class _Entry:
 
 _entries = WeakIdKeyDictionary()  # by tensor, then by form
 _changes = 0
+_is_shared = True
 
 
 def weights_changed() -> None:
     global _changes
     _changes += 1
+
+
+@contextmanager
+def unshared() -> Iterator[None]:
+    """For a pass that is recorded: its replays must prepare the weights as they are then."""
+    global _is_shared
+    _is_shared = False
+    try:
+        yield
+    finally:
+        _is_shared = True
+
+
+def _is_traced() -> bool:
+    return torch.compiler.is_compiling() or not _is_shared
 
 
 def _state(sources: list[Tensor]) -> tuple[Any, ...]:
@@ -44,7 +61,7 @@ def tracks_gradients(*tensors: Tensor | None) -> bool:
 def prepared(form: Hashable, compute: Callable[[], T], owner: Tensor, *others: Tensor | None) -> T:
     """What `compute` gives without gradients, from these tensors alone. It is kept while `owner` lives."""
     sources = [owner, *(other for other in others if other is not None)]
-    if torch.compiler.is_compiling() or any(source.is_inference() for source in sources):
+    if _is_traced() or any(source.is_inference() for source in sources):
         with torch.no_grad():
             return compute()
     forms, state = _entries.setdefault(owner, {}), _state(sources)
@@ -96,7 +113,7 @@ def cast_weight(weight: Tensor, dtype: torch.dtype, scale: Tensor | None = None)
     """`(weight * scale).to(dtype)`, for a `scale` that needs no gradient."""
     if scale is None and weight.dtype == dtype:
         return weight
-    if torch.compiler.is_compiling() or weight.is_inference() or weight.grad_fn is not None:
+    if _is_traced() or weight.is_inference() or weight.grad_fn is not None:
         return (weight if scale is None else weight * scale).to(dtype)
     if scale is None:
         value = prepared(dtype, lambda: _recast_all(weight, dtype), weight)

@@ -36,6 +36,8 @@ class ExecutionOptions:
     """The attention backend. By default numba on CPU, triton on CUDA and torch elsewhere."""
     compile: bool = False
     """Run the detector's layers through torch.compile."""
+    cuda_graphs: bool = True
+    """On a GPU with memory to spare, record the passes that recur, and replay them."""
     workers: int | None = None
     """Threads that load images, for each dataset and process. By default 1 on CPU and 8 on a GPU."""
     separate_shards: bool = False

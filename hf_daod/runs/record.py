@@ -33,7 +33,7 @@ Options = TypeVar("Options", bound=RunOptions)
 FREE_OPTIONS = {
     *("output", "steps", "epochs", "accumulation", "activation_checkpointing", "precision", "attention", "compile"),
     *("workers", "log_with", "report", "push_to_hub", "public", "evaluate_every", "evaluate_student"),
-    *("checkpoint_every", "checkpoint_minutes", "keep_checkpoints", "passes"),
+    *("checkpoint_every", "checkpoint_minutes", "keep_checkpoints", "passes", "cuda_graphs"),
 }
 
 

@@ -85,7 +85,7 @@ class Stages:
     def load(self, stage: str, dropout: float = 0.0, from_scratch: bool = False) -> tuple[Detector, Preprocessing]:
         """The detector that a stage left, on the device."""
         recipe = self.recipe
-        execution = Execution(recipe.attention, recipe.compile, recipe.activation_checkpointing)
+        execution = Execution(recipe.attention, recipe.compile, recipe.activation_checkpointing, recipe.cuda_graphs)
         detector, preprocessing = load_detector(self.result_of(stage), dropout, from_scratch, execution)
         return detector.to(self.accelerator.device), preprocessing
 

@@ -13,6 +13,7 @@ from hf_daod import distributed
 from hf_daod.core.errors import UserError
 from hf_daod.core.structures import Batch
 from hf_daod.method import Method, Step
+from hf_daod.models.fast.cuda_graphs import CudaGraphs
 from hf_daod.models.prepared import weights_changed
 from hf_daod.training.optimization import Optimizer, OptimizerConfig
 
@@ -41,10 +42,17 @@ class _Replica(nn.Module):
         return self.method(lesson, step)
 
 
+def _may_be_replayed(method: Method) -> bool:
+    """A user's method may hook or swap its detectors' modules, which a replay would not notice."""
+    execution, is_ours = method.student.execution, type(method).__module__.startswith("hf_daod.")
+    return is_ours and execution.cuda_graphs and not (execution.compile or execution.activation_checkpointing)
+
+
 class Learner:
     def __init__(self, accelerator: Any, method: Method, config: OptimizerConfig, bf16: bool = False) -> None:
         self.method, self.bf16, self._accelerator = method.to(accelerator.device), bf16, accelerator
         self.optimizer = Optimizer(method, config)
+        self.graphs = CudaGraphs() if accelerator.device.type == "cuda" and _may_be_replayed(method) else None
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated")  # Accelerate has no other name yet
             self._replicated = accelerator.prepare_model(_Replica(method))
@@ -79,6 +87,10 @@ class Learner:
 
     def learn(self, batches: list[Batch], step: Step, rate: float) -> bool:
         """Take one step and fill `step.logs`. False, on every process, if it was skipped and changed nothing."""
+        with self.graphs.in_use() if self.graphs else nullcontext():
+            return self._learn(batches, step, rate)
+
+    def _learn(self, batches: list[Batch], step: Step, rate: float) -> bool:
         with self.inference():
             lessons = [lesson for batch in batches for lesson in self.method.lessons(batch, step)]
         step.reduce()

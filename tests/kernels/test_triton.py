@@ -21,8 +21,8 @@ CUDA = Target("triton", "cuda")
 
 
 def test_the_kernel_tests_pass_in_the_interpreter():
-    tests = Path(__file__).with_name("test_attention.py")
-    command = [sys.executable, "-m", "pytest", "-v", "-p", "no:cacheprovider", str(tests)]
+    tests = [Path(__file__).with_name(name) for name in ("test_attention.py", "test_epilogues.py")]
+    command = [sys.executable, "-m", "pytest", "-v", "-p", "no:cacheprovider", *tests]
     run = subprocess.run(command, env={**os.environ, "TRITON_INTERPRET": "1"}, capture_output=True, text=True)
     assert run.returncode == 0, run.stdout + run.stderr
     assert "[interpreter] PASSED" in run.stdout and "SKIPPED" not in run.stdout

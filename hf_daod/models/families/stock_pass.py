@@ -97,7 +97,7 @@ class StockPass(Detector):
         predictions, queries = self._run(pixels, None if self.padding == "visible" else mask)
         return self._by_class_and_image(predictions, (pixels.shape[2], pixels.shape[3]), sizes), queries
 
-    def predict(self, images: Images | Stem) -> Predictions:
+    def _predict(self, images: Images | Stem) -> Predictions:
         # Plain inference changes no module, so that threads can share a detector.
         plain = not (self.training or self.execution.compile or torch.is_autocast_enabled(self.device.type))
         with nullcontext() if plain else self._intercepted():

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from hf_daod.models.fast import cpu_operators
 from hf_daod.models.fast.cpu_operators import Convolution, Product, Winograd, finish, working_type
+from hf_daod.models.fast.gpu_operators import epilogues_for
 from hf_daod.models.prepared import cast_weight
 
 _SMALL_PRODUCT = 2**22  # multiply-adds, below which a call to oneDNN costs more than it saves
@@ -24,6 +25,8 @@ def linear(
     """`relu(x·weightᵀ + bias + residual)`."""
     if cpu_operators.serves(x) and x.numel() * len(weight) >= _SMALL_PRODUCT:
         return cpu_operators.run(Product, (), x, weight, None, bias, residual, relu)
+    if relu and residual is None and x.is_cuda:  # in place, on a view as this is, its backward pass would make a copy
+        return F.linear(x, *_cast(x, weight, bias)).relu()
     return finish(F.linear(x, *_cast(x, weight, bias)), residual, relu)
 
 
@@ -42,8 +45,11 @@ def convolve(
     """
     stride, padding = layer.stride, layer.padding
     if not cpu_operators.serves(x) or layer.groups != 1 or layer.dilation != (1, 1):
-        y = F.conv2d(x, *_cast(x, weight, bias, scale), stride, padding, layer.dilation, layer.groups)
-        return finish(y, residual, relu)
+        (weight, shift), layout = _cast(x, weight, bias, scale), (stride, padding, layer.dilation, layer.groups)
+        keeps_type = residual is None or residual.dtype == weight.dtype
+        if shift is not None and keeps_type and (epilogues := epilogues_for(x)):
+            return epilogues.add_bias(F.conv2d(x, weight, None, *layout), shift, residual, relu)
+        return finish(F.conv2d(x, weight, shift, *layout), residual, relu)
     if layer.kernel_size == (1, 1) and padding == (0, 0):
         pixels = (x if stride == (1, 1) else x[:, :, :: stride[0], :: stride[1]]).permute(0, 2, 3, 1)
         residual = None if residual is None else residual.permute(0, 2, 3, 1)

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from hf_daod.core.structures import Size
 from hf_daod.models.fast.cpu_operators import ROWS_IN_CACHE, serves, working_type
 from hf_daod.models.fast.dense_attention import attend
+from hf_daod.models.fast.gpu_operators import epilogues_for
 from hf_daod.models.fast.products import dense
 from hf_daod_kernels import Backend, offset_attention
 
@@ -47,8 +48,10 @@ def _attend(attention: Any, queries: Tensor, references: Tensor, memory: Memory,
     return offset_attention(_values(attention, memory), memory.shapes, references, offsets, logits, backend)
 
 
-def _project_and_add(projection: Any, update: Tensor, x: Tensor, dropout: float) -> Tensor:
-    return x + F.dropout(dense(projection, update), dropout) if dropout else dense(projection, update, residual=x)
+def _project_add_and_norm(projection: Any, norm: Any, update: Tensor, x: Tensor, dropout: float) -> Tensor:
+    if epilogues := epilogues_for(x):
+        return epilogues.norm_of_sum(x, F.dropout(dense(projection, update), dropout), norm.weight, norm.bias, norm.eps)
+    return norm(x + F.dropout(dense(projection, update), dropout) if dropout else dense(projection, update, residual=x))
 
 
 def _feed_forward(layer: Any, x: Tensor, dropout: float) -> Tensor:
@@ -59,7 +62,7 @@ def _feed_forward(layer: Any, x: Tensor, dropout: float) -> Tensor:
     mlp = layer.mlp
     relu = isinstance(mlp.activation_fn, nn.ReLU)
     hidden = dense(mlp.fc1, x, relu=True) if relu else mlp.activation_fn(dense(mlp.fc1, x))
-    return layer.final_layer_norm(_project_and_add(mlp.fc2, F.dropout(hidden, dropout), x, dropout))
+    return _project_add_and_norm(mlp.fc2, layer.final_layer_norm, F.dropout(hidden, dropout), x, dropout)
 
 
 def encoder_layer(
@@ -67,7 +70,7 @@ def encoder_layer(
 ) -> Memory:
     x = memory.tokens
     attended = _attend(layer.self_attn, x + positions, references, memory, backend)
-    x = layer.self_attn_layer_norm(_project_and_add(layer.self_attn.output_proj, attended, x, dropout))
+    x = _project_add_and_norm(layer.self_attn.output_proj, layer.self_attn_layer_norm, attended, x, dropout)
     return replace(memory, tokens=_feed_forward(layer, x, dropout))
 
 
@@ -88,7 +91,7 @@ def decoder_layer(
     )
     mask = None if real_queries is None else real_queries[:, None, None]
     mixed = attend(query, key, value, mask, dropout).transpose(1, 2).flatten(2)
-    x = layer.self_attn_layer_norm(_project_and_add(attention.o_proj, mixed, x, dropout))
+    x = _project_add_and_norm(attention.o_proj, layer.self_attn_layer_norm, mixed, x, dropout)
     attended = _attend(layer.encoder_attn, x + positions, references, memory, backend)
-    x = layer.encoder_attn_layer_norm(_project_and_add(layer.encoder_attn.output_proj, attended, x, dropout))
+    x = _project_add_and_norm(layer.encoder_attn.output_proj, layer.encoder_attn_layer_norm, attended, x, dropout)
     return _feed_forward(layer, x, dropout)

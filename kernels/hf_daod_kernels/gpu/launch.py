@@ -11,11 +11,8 @@ from hf_daod_kernels.operands import Gradients, Operands
 
 INTERPRETED = not isinstance(attention_kernel, triton.JITFunction)  # TRITON_INTERPRET=1 runs it on the CPU
 
-WARPS = 4
-# Queries times channels of a program. A thread gets 16 bytes: eight half-precision values to load going forward,
-# four float32 gradients to add going backward.
-FORWARD_TILE, BACKWARD_TILE = 1024, 512
-MOST_QUERIES = 32
+# Queries times channels of a program, which is one warp. These were the fastest in both directions on an H200.
+WARPS, TILE, MOST_QUERIES = 1, 256, 32
 
 
 def kernel_arguments(operands: Operands, output: Tensor, gradients: Gradients | None) -> dict[str, Any]:
@@ -37,7 +34,7 @@ def kernel_arguments(operands: Operands, output: Tensor, gradients: Gradients | 
         "L": levels,
         "P": points,
         "C": operands.coordinates,
-        "BLOCK_Q": min(MOST_QUERIES, max((BACKWARD_TILE if gradients else FORWARD_TILE) // block_channels, 1)),
+        "BLOCK_Q": min(MOST_QUERIES, max(TILE // block_channels, 1)),
         "BLOCK_D": block_channels,
         "BLOCK_K": triton.next_power_of_2(levels * points),
     }
