@@ -71,6 +71,19 @@ def test_tiles_find_what_the_whole_sheet_hides_and_their_file_scores_the_same(sh
     assert pytest.approx(tiled.AP50) == hf_daod.evaluate(sheets, detections=tmp_path / "detections.json", tile=96).AP50
 
 
+def test_a_file_beside_a_tiled_model_has_the_same_limit_on_boxes(tmp_path):
+    corners = [(x, y) for x in range(0, 200, 10) for y in range(0, 100, 10)]
+    predictor = hf_daod.Predictor(DETECTOR, tile=96)
+    name = predictor.classes[0]
+    scene = Scene(tuple((name, (x, y, x + 8, y + 8)) for x, y in corners), size=(200, 100))
+    data = write_coco(tmp_path / "data", {"val": [scene]}, [name])
+    image = next(iter(read(data))).name
+    found = [{"file_name": image, "category_name": name, "bbox": [x, y, 8, 8], "score": 0.9} for x, y in corners]
+    (file := tmp_path / "found.json").write_text(json.dumps([own | {"image_id": 1, "category_id": 1} for own in found]))
+    scores = hf_daod.evaluate(data, predictor, against=file)
+    assert scores.against["AP50"] == 100 and scores.against["gain"]["AP50"] == pytest.approx(scores.AP50 - 100)
+
+
 def test_the_limit_on_boxes_grows_with_the_tiles(tmp_path):
     corners = [(x, y) for x in range(0, 200, 10) for y in range(0, 100, 10)]
     scene = Scene(tuple(("car", (x, y, x + 8, y + 8)) for x, y in corners), size=(200, 100))
